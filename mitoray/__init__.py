@@ -1,0 +1,45 @@
+"""Finds and counts mitotic figures in H&E images, for research."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mitoray.api.demonstration import demo as demo
+    from mitoray.api.evaluation import evaluate as evaluate
+    from mitoray.api.inference import classify as classify
+    from mitoray.api.inference import detect as detect
+    from mitoray.api.inspection import inspect as inspect
+    from mitoray.api.runs import status as status
+    from mitoray.api.runs import train as train
+    from mitoray.api.runs import tune as tune
+    from mitoray.api.serving import serve as serve
+    from mitoray.api.serving import service as service
+    from mitoray.common.errors import MitorayError as MitorayError
+    from mitoray.pipeline.pipeline import load as load
+
+_HOMES = {
+    "MitorayError": "common.errors",
+    "classify": "api.inference",
+    "demo": "api.demonstration",
+    "detect": "api.inference",
+    "evaluate": "api.evaluation",
+    "inspect": "api.inspection",
+    "load": "pipeline.pipeline",
+    "serve": "api.serving",
+    "service": "api.serving",
+    "status": "api.runs",
+    "train": "api.runs",
+    "tune": "api.runs",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    """A verb is imported when it is first used, so each pays only for its own libraries."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mitoray' has no attribute '{name}'")
+    return getattr(import_module(f"mitoray.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Points in micrometres, tiling and matching."""
