@@ -1,0 +1,1 @@
+"""Images, annotations, data sets, splits and generated tissue."""

@@ -1,0 +1,65 @@
+"""A data folder and its settings, from dataset.yaml and from the configuration."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from mitoray.common.settings import Settings, read_mapping, validate
+
+SETTINGS_NAMES = ("dataset.yaml", "dataset.yml")
+
+
+class FolderSettings(Settings):
+    mpp: float | None = None
+    case: str | None = None
+    positive: tuple[str, ...] | None = None
+    negative: tuple[str, ...] | None = None
+
+    @field_validator("mpp", mode="before")
+    @classmethod
+    def _decimal_comma(cls, value: Any) -> Any:
+        return value.replace(",", ".") if isinstance(value, str) else value
+
+    @field_validator("positive", "negative", mode="before")
+    @classmethod
+    def _single_label(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    @field_validator("case")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression ({error})") from None
+        return pattern
+
+
+class Folder(FolderSettings):
+    """A folder with the settings that overrule its dataset.yaml."""
+
+    path: Path
+
+    def resolved(self) -> FolderSettings:
+        overrides = self.model_dump(exclude={"path"}, exclude_none=True)
+        return own_settings(self.path).model_copy(update=overrides)
+
+
+def is_settings_file(path: Path) -> bool:
+    return path.name.lower() in SETTINGS_NAMES
+
+
+def own_settings(folder: Path) -> FolderSettings:
+    for path in sorted(filter(is_settings_file, folder.iterdir())):
+        return validate(FolderSettings, read_mapping(path), path)
+    return FolderSettings()
+
+
+def nearest_mpp(folder: Path) -> float | None:
+    """The resolution in the closest dataset.yaml: in `folder`, or in one of the two above it."""
+    for here in (folder.absolute(), *folder.absolute().parents[:2]):
+        if any((here / name).is_file() for name in SETTINGS_NAMES):
+            return own_settings(here).mpp
+    return None

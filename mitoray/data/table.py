@@ -1,0 +1,113 @@
+"""Plain CSV: a header with x and y, and optionally a label and an image."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mitoray.common.errors import MitorayError
+from mitoray.common.files import read_text
+from mitoray.data.records import Mark
+
+_COLUMNS = {
+    "x": ("x", "xpx"),
+    "y": ("y", "ypx"),
+    "label": ("label", "labels", "class", "classification", "category", "type"),
+    "image": ("image", "file", "filename", "imagename"),
+    "probability": ("probability",),
+}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+Row = tuple[int, list[str]]
+
+
+class NoHeaderError(MitorayError):
+    """The file is not a table of marks."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Marks by the image that they name; under None in a file without an image column."""
+
+    marks: dict[str | None, list[Mark]]
+
+
+def read_table(path: Path) -> Table:
+    delimiter, header, rows = _find_header(path)
+    columns = _columns(header)
+    for role, found in columns.items():
+        if len(found) > 1:
+            names = " and ".join(f"'{header[index]}'" for index in found)
+            raise MitorayError(f"{path}: {names} could both be the {role}. Rename one of them.")
+    if "probability" in columns and "label" not in columns:
+        raise NoHeaderError(
+            f"{path}: holds a model's detections, not annotations. Move it away or, once it is"
+            " reviewed, delete its probability column."
+        )
+    records = []
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            raise MitorayError(
+                f"{path}, line {line}: has more cells than the header."
+                " Write decimals with a point, or separate the cells with semicolons."
+            )
+        cells += [""] * (len(header) - len(cells))
+        records.append((line, {role: cells[found[0]] for role, found in columns.items()}))
+    decimal_marks = _decimal_marks([row[axis] for _, row in records for axis in "xy"], delimiter)
+    marks: dict[str | None, list[Mark]] = {} if "image" in columns else {None: []}
+    for line, row in records:
+        if row.get("image") == "":
+            raise MitorayError(f"{path}, line {line}: names no image. Fill in the image column.")
+        of_image = marks.setdefault(row.get("image"), [])
+        if row["x"] or row["y"] or "image" not in row:
+            x, y = (_number(row[axis], decimal_marks, f"{path}, line {line}") for axis in "xy")
+            of_image.append(Mark(x, y, row.get("label")))
+    return Table(marks)
+
+
+def _columns(header: list[str]) -> dict[str, list[int]]:
+    names = [re.sub(r"[\W_]+", "", cell.casefold()) for cell in header]
+    found = {
+        role: [index for index, name in enumerate(names) if name in spellings]
+        for role, spellings in _COLUMNS.items()
+    }
+    return {role: indices for role, indices in found.items() if indices}
+
+
+def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
+    text = read_text(path)
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            continue
+        for index, (_, header) in enumerate(rows):
+            if {"x", "y"} <= _columns(header).keys():
+                body = [row for row in rows[index + 1 :] if any(row[1]) and row[1] != header]
+                return delimiter, header, body
+    raise NoHeaderError(
+        f"{path}: has no header that names the columns x and y. Start it with 'x,y' or"
+        " 'x,y,label'; the header alone marks an image as free of mitoses."
+    )
+
+
+def _decimal_marks(cells: list[str], delimiter: str) -> set[str]:
+    """The marks that this file shows to be decimal, which settles a cell such as 1,234."""
+    clear = "".join(cell for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell))
+    return (set(clear) & set(".,")) | ({"."} if delimiter == "," else set())
+
+
+def _number(cell: str, decimal_marks: set[str], place: str) -> float:
+    if not _NUMBER.fullmatch(cell):
+        raise MitorayError(
+            f"{place}: '{cell}' is not a coordinate. Write x and y as plain numbers."
+        )
+    if _MAYBE_THOUSANDS.fullmatch(cell) and cell[-4] not in decimal_marks:
+        raise MitorayError(
+            f"{place}: '{cell}' could have decimals or thousands."
+            " Save it without a thousands separator, or with another number of decimals."
+        )
+    return float(cell.replace(",", "."))
