@@ -1,0 +1,1 @@
+"""The first stage: a segmenter whose peaks are the candidates."""

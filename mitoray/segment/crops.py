@@ -1,0 +1,105 @@
+"""Training crops for the segmenter: where they are drawn, how they vary, what they should give."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from mitoray.common.progress import bar
+from mitoray.data.augment import random_turn, vary_look, warp
+from mitoray.data.records import Sample
+from mitoray.geometry.matching import MATCH_RADIUS_UM
+from mitoray.geometry.points import nearest_distance
+from mitoray.segment.candidates import Segmenter, peaks
+from mitoray.segment.settings import STRIDE_PX, SegmenterSettings
+
+DISC_UM, IGNORED_UM = 3.5, 6.5
+PATCH_KNOWN_UM = 12.0
+"""A patch's label says nothing of the cells further than this from its centre."""
+
+SHARES = {
+    "mitoses": 0.40,
+    "false alarms": 0.38,
+    "look-alikes": 0.10,
+    "dark nuclei": 0.16,
+    "anywhere": 0.06,
+    "patches": 0.30,
+}
+"""Relative weights of the kinds of place; a kind that the data lacks drops out."""
+
+MINED_PER_MITOSIS = 4
+MINING_MM2 = 40
+
+
+class CropSource:
+    def __init__(
+        self, samples: Sequence[Sample], settings: SegmenterSettings, rng: np.random.Generator
+    ) -> None:
+        self.samples, self.settings, self.rng = samples, settings, rng
+        self.images = [s.read().at(settings.mpp) for s in bar("Loading images", items=samples)]
+        self.fields = [index for index, sample in enumerate(samples) if not sample.is_patch]
+        patches = [index for index, sample in enumerate(samples) if sample.is_patch]
+        self.places = {
+            "mitoses": _places({i: samples[i].mitoses_um for i in self.fields}),
+            "look-alikes": _places({i: samples[i].lookalikes_um for i in self.fields}),
+            "dark nuclei": _places({i: self._dark_nuclei(i) for i in self.fields}),
+            "anywhere": _places({i: self._anywhere(i) for i in self.fields}),
+            "patches": _places({i: samples[i].centre_um for i in patches}),
+        }
+        cells = (np.arange(settings.crop_px // STRIDE_PX) + 0.5) * STRIDE_PX - settings.crop_px / 2
+        self.cells_px = np.stack(np.meshgrid(cells, cells), axis=-1).reshape(-1, 2)
+
+    def batch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Pixels, targets, and a mask of the cells whose target is known."""
+        kinds = [kind for kind, places in self.places.items() if len(places)]
+        shares = np.array([SHARES[kind] for kind in kinds])
+        drawn = self.rng.choice(kinds, self.settings.crops_per_step, p=shares / shares.sum())
+        crops = [self._crop(self.rng.choice(self.places[kind])) for kind in drawn]
+        pixels, targets, known = map(np.stack, zip(*crops, strict=True))
+        return pixels, targets, known
+
+    def mine(self, segmenter: Segmenter) -> None:
+        """Adds the places where `segmenter` is most wrong to those that crops are drawn from."""
+        order = self.rng.permutation(self.fields)
+        area_before = np.cumsum([0] + [self.samples[i].area_mm2 for i in order[:-1]])
+        points, logits = {}, []
+        for index in bar("Mining false alarms", items=order[area_before < MINING_MM2]):
+            found = segmenter.candidates(self.images[index], cut=-3)
+            gaps = nearest_distance(found.points_um, self.samples[index].mitoses_um)
+            wrong = found[gaps > MATCH_RADIUS_UM]
+            points[index] = wrong.points_um
+            logits.append(wrong.logits)
+        count = MINED_PER_MITOSIS * len(self.places["mitoses"])
+        worst = _places(points)[np.argsort(-np.concatenate(logits))[:count]]
+        self.places["false alarms"] = np.vstack([self.places.get("false alarms", worst[:0]), worst])
+
+    def _anywhere(self, index: int) -> np.ndarray:
+        count = 1 + int(500 * self.samples[index].area_mm2)
+        return self.rng.random((count, 2)) * self.images[index].size_um
+
+    def _dark_nuclei(self, index: int) -> np.ndarray:
+        coarse = self.images[index].at(2.0)
+        darkness = 255 - cv2.GaussianBlur(coarse.pixels[..., 0].astype(np.float32), (0, 0), 1)
+        return peaks(darkness / 255, coarse.mpp, float(np.quantile(darkness, 0.97)) / 255).points_um
+
+    def _crop(self, place: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sample, image = self.samples[int(place[0])], self.images[int(place[0])]
+        side_px = self.settings.crop_px
+        centre_um = place[1:] + self.rng.uniform(-0.3, 0.3, 2) * side_px * image.mpp
+        turn = random_turn(self.rng)
+        pixels = warp(image.pixels, centre_um / image.mpp, turn, side_px)
+        cells_um = centre_um + self.cells_px @ turn.T * image.mpp
+        gaps = nearest_distance(cells_um, sample.mitoses_um)
+        known = (gaps <= DISC_UM) | (gaps > IGNORED_UM)
+        known &= ((cells_um >= 0) & (cells_um <= image.size_um)).all(axis=1)
+        if sample.is_patch:
+            known &= nearest_distance(cells_um, sample.centre_um) <= PATCH_KNOWN_UM
+        shape = (side_px // STRIDE_PX,) * 2
+        pixels = vary_look(pixels, self.rng, self.settings.stain_jitter)
+        return pixels, (gaps <= DISC_UM).reshape(shape), known.reshape(shape)
+
+
+def _places(points_um: dict[int, np.ndarray]) -> np.ndarray:
+    """Rows of (image, x, y)."""
+    rows = [np.insert(points, 0, index, axis=1) for index, points in points_um.items()]
+    return np.vstack([np.empty((0, 3)), *rows])

@@ -1,0 +1,54 @@
+"""smp's timm encoders, cut at stride 16 and freed from the size of the tile."""
+
+from functools import partial
+
+import torch
+from segmentation_models_pytorch.encoders import TimmUniversalEncoder
+from timm.models._efficientnet_blocks import SqueezeExcite
+from torch import nn
+from torch.nn import functional
+
+from mitoray.common.pretrained import with_weights
+
+DEEPEST_STRIDE = 16
+
+
+class LocalSqueezeExcite(nn.Module):
+    """Squeeze-and-excite over a neighbourhood, in place of the whole input.
+
+    The stock block averages over whatever it is given, so a cell would score differently in a
+    training crop, a field and a tile.
+    """
+
+    def __init__(self, block: SqueezeExcite, cell: int) -> None:
+        super().__init__()
+        self.excite = nn.Sequential(block.conv_reduce, block.act1, block.conv_expand, block.gate)
+        self.cell = cell
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        cells = x if self.cell == 1 else functional.avg_pool2d(x, self.cell)
+        gate = self.excite(functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False))
+        return x * (gate if self.cell == 1 else functional.interpolate(gate, None, self.cell))
+
+
+def build_encoder(name: str, weights: str) -> TimmUniversalEncoder:
+    build = partial(TimmUniversalEncoder, name, depth=4)
+    encoder = with_weights(build, name, weights, "segmenter")
+    model = encoder.model
+    if stages := getattr(model, "_stage_out_idx", None):
+        # The EfficientNet family runs its later stages even when no output needs them.
+        model.blocks = model.blocks[: max(stages)]
+    sides: dict[nn.Module, int] = {}
+    hooks = [
+        block.register_forward_pre_hook(lambda block, x: sides.update({block: x[0].shape[-1]}))
+        for block in model.modules()
+        if isinstance(block, SqueezeExcite)
+    ]
+    with torch.no_grad():
+        encoder.eval()(torch.zeros(1, 3, 4 * DEEPEST_STRIDE, 4 * DEEPEST_STRIDE))
+    for hook in hooks:
+        hook.remove()
+    for path, block in list(model.named_modules()):
+        if block in sides:
+            model.set_submodule(path, LocalSqueezeExcite(block, sides[block] // 4))
+    return encoder

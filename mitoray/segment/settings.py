@@ -1,0 +1,47 @@
+"""How the segmenter is built and trained."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from mitoray.common.settings import Settings
+
+STRIDE_PX = 4
+"""The segmenter answers once for each square of this side."""
+
+
+class SegmenterShape(Settings):
+    """What it takes to build the network again from its weights."""
+
+    name: Literal["unet", "pspnet"] = "unet"
+    encoder: str = "mobilenetv3_large_100.ra_in1k"
+    channels: int = Field(48, ge=4)
+    mpp: float = Field(0.5, ge=0.2, le=1.1)
+
+    @property
+    def grid_px(self) -> int:
+        """Inputs are multiples of this: the deepest stride, or the pyramid's six bins of it."""
+        return 96 if self.name == "pspnet" else 16
+
+    @property
+    def crop_px(self) -> int:
+        """The side of a training crop: 32 µm, rounded up to the grid."""
+        return -(-round(32 / self.mpp) // self.grid_px) * self.grid_px
+
+
+class SegmenterSettings(SegmenterShape):
+    weights: str = "pretrained"
+    steps: int = Field(1500, ge=1)
+    batch_size: int | None = Field(None, ge=2)
+    learning_rate: float = Field(2e-3, gt=0)
+    stain_jitter: float = Field(1.0, ge=0, le=2)
+    mine_at: tuple[float, ...] = (0.3, 0.6)
+    candidates_per_mitosis: float = Field(8, ge=1)
+
+    @property
+    def crops_per_step(self) -> int:
+        """PSPNet's crops have twice the area, so half as many cost about the same."""
+        return self.batch_size or (16 if self.name == "pspnet" else 32)
+
+    def shape(self) -> SegmenterShape:
+        return SegmenterShape(**self.model_dump(include=set(SegmenterShape.model_fields)))

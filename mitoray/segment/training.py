@@ -1,0 +1,49 @@
+"""Trains the segmenter, with rounds of hard-negative mining."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from mitoray.common.curves import Curve, CurveRecorder
+from mitoray.common.networks import descent, mixed_precision, torch_runner
+from mitoray.common.progress import bar
+from mitoray.data.records import Sample
+from mitoray.segment.candidates import Segmenter
+from mitoray.segment.crops import CropSource
+from mitoray.segment.network import SegmenterNetwork
+from mitoray.segment.settings import SegmenterSettings
+
+
+def train_segmenter(
+    network: SegmenterNetwork,
+    samples: Sequence[Sample],
+    settings: SegmenterSettings,
+    seed: int,
+    device: str,
+) -> Curve:
+    crops = CropSource(samples, settings, np.random.default_rng(seed))
+    segmenter = Segmenter(torch_runner(network, device), settings)
+    optimiser = torch.optim.AdamW(
+        network.parameters(), settings.learning_rate, weight_decay=0.02, fused=True
+    )
+    descend = descent(optimiser, settings.steps, device)
+    mining_steps = {round(share * settings.steps) for share in settings.mine_at}
+    recorder = CurveRecorder("Dice")
+    for step in bar("Training the segmenter", items=range(settings.steps)):
+        if step in mining_steps:
+            crops.mine(segmenter)
+        pixels, targets, known = (torch.from_numpy(array).to(device) for array in crops.batch())
+        with mixed_precision(device):
+            logits = network.train()(pixels)
+        logits, targets = logits.float()[known], targets[known].float()
+        # No Dice term: it saturates the logits, which then rank the candidates worse.
+        loss = functional.binary_cross_entropy_with_logits(logits, targets)
+        descend(loss)
+        recorder.add(loss.item(), _dice(logits.detach().sigmoid(), targets).item())
+    return recorder.curve()
+
+
+def _dice(probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return (2 * (probabilities * targets).sum() + 1) / (probabilities.sum() + targets.sum() + 1)
