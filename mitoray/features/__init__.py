@@ -1,0 +1,1 @@
+"""The second stage: backbone features of the patch around a candidate."""
