@@ -1,0 +1,1 @@
+"""XGBoost and the deep belief network, each beside its search space."""

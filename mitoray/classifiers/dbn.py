@@ -1,0 +1,157 @@
+"""The deep belief network, as a scikit-learn estimator."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+import torch
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch.nn import functional
+
+from mitoray.classifiers.layers import class_logits, standardised
+from mitoray.classifiers.rbm import RBM
+from mitoray.classifiers.settings import DBNParameters, Parameters
+from mitoray.common.curves import CurveRecorder
+
+_USUAL = DBNParameters()
+MIN_BATCHES = 16
+"""An epoch goes round a small data set again until it has made this many steps."""
+
+
+class DBNClassifier(ClassifierMixin, BaseEstimator):
+    """Stacked RBMs, pretrained one by one without labels, then trained by backpropagation.
+
+    Layer k has `width * taper**k` units. The first RBM has Gaussian visible units over
+    standardised inputs. `pretrain_rate` and `pretrain_epochs` govern contrastive divergence;
+    `learning_rate`, `epochs`, `dropout` and `weight_decay` govern backpropagation (AdamW).
+
+    After `fit(X, y)`, with X of shape (n_samples, n_features): `classes_`, `arrays_` (the layers)
+    and `history_` (the loss and the accuracy of each epoch).
+
+    Reference: Hinton, Osindero and Teh, A fast learning algorithm for deep belief nets, 2006.
+    """
+
+    def __init__(
+        self,
+        depth: int = _USUAL.depth,
+        width: int = _USUAL.width,
+        taper: float = _USUAL.taper,
+        pretrain_rate: float = _USUAL.pretrain_rate,
+        pretrain_epochs: int = _USUAL.pretrain_epochs,
+        learning_rate: float = _USUAL.learning_rate,
+        epochs: int = _USUAL.epochs,
+        batch_size: int = _USUAL.batch_size,
+        dropout: float = _USUAL.dropout,
+        weight_decay: float = _USUAL.weight_decay,
+        device: str = "cpu",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.depth = depth
+        self.width = width
+        self.taper = taper
+        self.pretrain_rate = pretrain_rate
+        self.pretrain_epochs = pretrain_epochs
+        self.learning_rate = learning_rate
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.dropout = dropout
+        self.weight_decay = weight_decay
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float32)
+        check_classification_targets(y)
+        self.classes_, targets = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y holds one class. A classifier needs at least two.")
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        generator = torch.Generator(self.device).manual_seed(seed)
+        spread = X.std(axis=0)
+        self.arrays_ = {"mean": X.mean(axis=0), "scale": np.where(spread > 1e-6, spread, 1)}
+        inputs = torch.tensor(standardised(self.arrays_, X), device=self.device)
+        layers = [(rbm.weights, rbm.hidden_bias) for rbm in self._pretrain(inputs, generator)]
+        prior = torch.tensor(np.log(np.bincount(targets) / len(y))).to(inputs)
+        layers.append((self._small(len(layers[-1][1]), len(prior), generator), prior))
+        self._backpropagate(layers, inputs, torch.tensor(targets, device=self.device), generator)
+        for index, (weights, bias) in enumerate(layers):
+            self.arrays_[f"weights{index}"] = weights.detach().cpu().numpy()
+            self.arrays_[f"bias{index}"] = bias.detach().cpu().numpy()
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=np.float64, reset=False)
+        return np.asarray(softmax(class_logits(self.arrays_, X), axis=1))
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return np.asarray(self.classes_[likeliest])
+
+    def _small(self, rows: int, columns: int, generator: torch.Generator) -> torch.Tensor:
+        return torch.randn(rows, columns, generator=generator, device=self.device) / rows**0.5
+
+    def _epoch(self, count: int, generator: torch.Generator) -> list[torch.Tensor]:
+        batches: list[torch.Tensor] = []
+        while len(batches) < MIN_BATCHES:
+            order = torch.randperm(count, generator=generator, device=self.device)
+            batches += order.tensor_split(math.ceil(count / self.batch_size))
+        return batches
+
+    def _pretrain(self, visible: torch.Tensor, generator: torch.Generator) -> Iterator[RBM]:
+        for layer in range(self.depth):
+            below, units = visible.shape[1], max(2, round(self.width * self.taper**layer))
+            weights = self._small(below, units, generator)
+            rbm = RBM(weights, visible.new_zeros(below), visible.new_zeros(units), layer == 0)
+            for _ in range(self.pretrain_epochs):
+                for batch in self._epoch(len(visible), generator):
+                    rbm.learn(visible[batch], self.pretrain_rate, generator)
+            visible = rbm.hidden_mean(visible)
+            yield rbm
+
+    def _backpropagate(
+        self,
+        layers: list[tuple[torch.Tensor, torch.Tensor]],
+        inputs: torch.Tensor,
+        targets: torch.Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        parts = [part.requires_grad_() for layer in layers for part in layer]
+        optimiser = torch.optim.AdamW(parts, weight_decay=self.weight_decay, fused=True)
+        self.history_ = []
+        for epoch in range(self.epochs):
+            optimiser.param_groups[0]["lr"] = self.learning_rate * (1 - epoch / self.epochs)
+            figures = []
+            for batch in self._epoch(len(inputs), generator):
+                x = inputs[batch]
+                for index, (weights, bias) in enumerate(layers):
+                    kept = torch.rand(x.shape, generator=generator, device=x.device) >= self.dropout
+                    x = (x.sigmoid() if index else x) * kept / (1 - self.dropout)
+                    x = torch.addmm(bias, x, weights)
+                loss = functional.cross_entropy(x, targets[batch])
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                accuracy = (x.argmax(dim=1) == targets[batch]).float().mean()
+                figures.append(torch.stack([loss.detach(), accuracy]))
+            self.history_.append(torch.stack(figures).mean(dim=0).tolist())
+
+
+class DBNLearner:
+    def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
+        self.features, self.labels, self.device = features, labels, device
+        torch.set_num_threads(threads)
+
+    def fit(self, parameters: Parameters, seed: int, curve: CurveRecorder | None = None) -> bytes:
+        model = DBNClassifier(device=self.device, random_state=seed).set_params(**parameters)
+        model.fit(self.features, self.labels)
+        if curve:
+            for loss, accuracy in model.history_:
+                curve.add(loss, accuracy)
+        return safetensors.numpy.save(model.arrays_)

@@ -1,0 +1,83 @@
+"""Each classifier's parameters: their untuned values, and the ranges that a search covers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from mitoray.common.settings import Settings
+
+Kind = Literal["xgboost", "dbn"]
+Parameters = dict[str, int | float]
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are included. Whole ends make a range of whole numbers."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+class XGBoostParameters(Settings):
+    trees: int = Field(120, ge=1)
+    max_depth: int = Field(3, ge=1)
+    learning_rate: float = Field(0.1, gt=0)
+    subsample: float = Field(0.6, gt=0, le=1)
+    colsample_bytree: float = Field(0.15, gt=0, le=1)
+    min_child_weight: float = Field(3.0, ge=0)
+    reg_lambda: float = Field(5.0, ge=0)
+
+
+class DBNParameters(Settings):
+    depth: int = Field(2, ge=1)
+    width: int = Field(128, ge=1)
+    taper: float = Field(0.5, gt=0)
+    pretrain_rate: float = Field(1e-3, gt=0)
+    pretrain_epochs: int = Field(2, ge=0)
+    learning_rate: float = Field(2e-3, gt=0)
+    epochs: int = Field(8, ge=1)
+    batch_size: int = Field(128, ge=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
+    weight_decay: float = Field(0.05, ge=0)
+
+
+SPACES: dict[Kind, dict[str, Range]] = {
+    "xgboost": {
+        "trees": Range(50, 200, log=True),
+        "max_depth": Range(2, 5),
+        "learning_rate": Range(0.03, 0.3, log=True),
+        "subsample": Range(0.3, 0.9),
+        "colsample_bytree": Range(0.03, 0.4, log=True),
+        "min_child_weight": Range(0.5, 20.0, log=True),
+        "reg_lambda": Range(0.5, 100.0, log=True),
+    },
+    "dbn": {
+        "depth": Range(1, 3),
+        "width": Range(32, 256, log=True),
+        "taper": Range(0.25, 1.0),
+        "pretrain_rate": Range(1e-4, 3e-3, log=True),
+        "pretrain_epochs": Range(1, 4),
+        "learning_rate": Range(3e-4, 1e-2, log=True),
+        "epochs": Range(3, 16, log=True),
+        "batch_size": Range(64, 256, log=True),
+        "dropout": Range(0.0, 0.6),
+        "weight_decay": Range(1e-3, 1.0, log=True),
+    },
+}
+
+
+class ClassifierSettings(Settings):
+    name: Literal["xgboost", "dbn", "ensemble"] = "xgboost"
+    segmenter_weight: float = Field(1.0, ge=0)
+    copies: int = Field(1, ge=0, le=16)
+    xgboost: XGBoostParameters = XGBoostParameters()
+    dbn: DBNParameters = DBNParameters()
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("xgboost", "dbn") if self.name == "ensemble" else (self.name,)
+
+    def untuned(self, kind: Kind) -> Parameters:
+        return (self.xgboost if kind == "xgboost" else self.dbn).model_dump()

@@ -1,0 +1,87 @@
+"""Butterfly optimisation, plain and chaotic."""
+
+import math
+
+import numpy as np
+
+from mitoray.search.chaos import Chaos
+from mitoray.search.swarm import Swarm
+
+TOWARD_BEST = 0.8
+FIRST_MODALITY = 0.01
+FIRST_EXPONENT, LAST_EXPONENT, MU = 0.1, 0.3, 2
+
+
+class PaperBOA(Swarm):
+    """As printed. Both of its moves shrink a point toward the origin."""
+
+    def _fly(self, agent: int) -> np.ndarray:
+        fragrance = self._modality() * self._intensity(agent) ** self._exponent()
+        here = self.positions[agent]
+        if self.rng.random() < TOWARD_BEST:
+            toward, away = self.positions[self.values.argmin()], here
+        else:
+            toward, away = self._two_others(agent)
+        return np.asarray(np.clip(here + fragrance * (self._r() ** 2 * toward - away), 0, 1))
+
+    def _r(self) -> float:
+        return float(self.rng.random())
+
+    @property
+    def _iterations(self) -> int:
+        return math.ceil(self.budget / self.agents)
+
+    def _modality(self) -> float:
+        modality = FIRST_MODALITY
+        for _ in range(min(self.iteration, self._iterations)):
+            modality += 0.025 / (modality * self._iterations)
+        return modality
+
+    def _exponent(self) -> float:
+        progress = min(1, self.iteration / self._iterations)
+        rise = math.sin(math.pi / MU * progress**2)
+        return FIRST_EXPONENT - (FIRST_EXPONENT - LAST_EXPONENT) * rise
+
+    def _intensity(self, agent: int) -> float:
+        """The fitness itself, shifted to start at 1 if the best is not positive."""
+        value, best = self.values[agent], self.values.min()
+        if not math.isfinite(value):
+            return 1.0
+        return float(value if best > 0 else value - best + 1)
+
+
+class PaperCBOA(PaperBOA):
+    """As printed: BOA with r from a chaotic map."""
+
+    def __init__(
+        self,
+        dimensions: int,
+        seed: int | None = None,
+        agents: int = 6,
+        budget: int = 100,
+        chaotic_map: str = "logistic",
+    ) -> None:
+        super().__init__(dimensions, seed, agents, budget)
+        self.chaos = Chaos(chaotic_map, self.rng)
+
+    def _r(self) -> float:
+        return self.chaos()
+
+
+class CBOA(PaperCBOA):
+    """Origin-free: both moves follow differences between butterflies.
+
+    Fragrance comes from a butterfly's rank, so the objective's scale does not matter, and it is
+    of order one, as a budget of tens of trials needs. Each axis has its own chaotic r.
+    """
+
+    def _fly(self, agent: int) -> np.ndarray:
+        rank = 1 + np.sum(self.values < self.values[agent])
+        fragrance = (rank / self.agents) ** self._exponent()
+        r = self.rng.permutation([self._r() for _ in range(self.dimensions)])
+        here, best = self.positions[agent], self.positions[self.values.argmin()]
+        first, second = self._two_others(agent)
+        point = here + fragrance * r * (first - second)
+        if self.rng.random() < TOWARD_BEST:
+            point += fragrance * (best - here)
+        return self._redrawn_inside(point)
