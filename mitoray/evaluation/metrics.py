@@ -1,0 +1,80 @@
+"""Figures from counts, and from the ranking of scores. An undefined figure is NaN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mitoray.common.numbers import ratio
+from mitoray.evaluation.outcomes import Outcome
+
+PLATEAU = 0.02
+
+
+def count_metrics(tp: Any, fn: Any, fp: Any, tn: Any) -> dict[str, np.ndarray]:
+    """For numbers or arrays of them."""
+    tp, fn, fp, tn = (np.asarray(count, np.float64) for count in (tp, fn, fp, tn))
+    precision, recall, specificity = ratio(tp, tp + fp), ratio(tp, tp + fn), ratio(tn, tn + fp)
+    return {
+        "f1": ratio(2 * tp, 2 * tp + fp + fn),
+        "precision": precision,
+        "recall": recall,
+        "specificity": specificity,
+        "balanced_accuracy": (recall + specificity) / 2,
+        "mcc": ratio(tp * tn - fp * fn, np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))),
+        "g_measure": np.sqrt(precision * recall),
+    }
+
+
+def papers_table(tp: int, fn: int, fp: int, tn: int) -> dict[str, dict[str, float]]:
+    """In percent, for each class and their average. The papers' "accuracy" is a class's recall."""
+    columns = {"accuracy": "recall", "precision": "precision", "f": "f1", "mcc": "mcc"}
+    columns["g"] = "g_measure"
+    both = count_metrics([tp, tn], [fn, fp], [fp, fn], [tn, tp])
+    rows = {"positive": [0], "negative": [1], "average": [0, 1]}
+    return {
+        row: {column: 100 * float(both[name][classes].mean()) for column, name in columns.items()}
+        for row, classes in rows.items()
+    }
+
+
+class Ranking:
+    """TP and FP at every distinct threshold, highest first, pooled over images."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        scores = np.concatenate([outcome.scores for outcome in outcomes])
+        order = np.argsort(-scores, kind="stable")
+        self._hits = np.concatenate([outcome.hits for outcome in outcomes])[order]
+        self._images = np.repeat(np.arange(len(outcomes)), [len(o.scores) for o in outcomes])[order]
+        self._positives = np.array([outcome.positives for outcome in outcomes])
+        self._ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+        self.thresholds = scores[order][self._ends]
+        self.weigh(np.ones(len(outcomes)))
+
+    def weigh(self, weights: np.ndarray) -> None:
+        """Counts each image this many times, as a bootstrap draw does."""
+        of_rows = weights[self._images]
+        self.tp = np.cumsum(of_rows * self._hits)[self._ends]
+        self.fp = np.cumsum(of_rows * ~self._hits)[self._ends]
+        self.positives = float(weights @ self._positives)
+        self.negatives = float(self.fp[-1]) if len(self.fp) else 0.0
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        return count_metrics(self.tp, self.positives - self.tp, self.fp, self.negatives - self.fp)
+
+    def average_precision(self) -> float:
+        """A mitosis that never became a candidate counts as missed."""
+        precision = np.nan_to_num(ratio(self.tp, self.tp + self.fp))
+        return float(ratio(np.diff(self.tp, prepend=0) @ precision, self.positives))
+
+    def auc(self) -> float:
+        area = np.trapezoid(np.append(0, self.tp), np.append(0, self.fp))
+        return float(ratio(area, self.positives * self.negatives))
+
+    def plateau_middle(self, measure: str) -> float:
+        """The middle of the thresholds that score nearly the best: steadier than the peak."""
+        values = np.nan_to_num(self.metrics()[measure])
+        good = np.flatnonzero(values >= values.max() - PLATEAU)
+        # The last good threshold holds all the way down to the next score.
+        lowest = self.thresholds[min(good[-1] + 1, len(values) - 1)]
+        return float(self.thresholds[good[0]] + lowest) / 2

@@ -1,0 +1,132 @@
+"""An evaluation: the figures at the stored threshold, their intervals, and a row for each case."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator
+
+from mitoray.evaluation.metrics import Ranking, count_metrics
+from mitoray.evaluation.outcomes import Outcome
+
+DRAWS = 1000
+CASES_FOR_INTERVALS = 5
+FIELD_MEASURES = ("f1", "precision", "recall")
+PATCH_MEASURES = ("balanced_accuracy", "recall", "specificity", "precision", "f1", "mcc")
+NAMES = {
+    "f1": "F1",
+    "precision": "Precision",
+    "recall": "Recall",
+    "specificity": "Specificity",
+    "balanced_accuracy": "Balanced accuracy",
+    "mcc": "MCC",
+    "average_precision": "Average precision",
+    "auc": "AUC",
+}
+
+Figure = Annotated[
+    float | None, BeforeValidator(lambda value: None if value is None or np.isnan(value) else value)
+]
+"""None where the data leaves it undefined, as precision is when nothing was detected."""
+
+
+class Scores(BaseModel, frozen=True):
+    """`intervals` are 95% bootstrap intervals. A figure that does not apply is None."""
+
+    images: int
+    tp: int
+    fp: int
+    fn: int
+    tn: int | None = None
+    f1: Figure
+    precision: Figure
+    recall: Figure
+    specificity: Figure = None
+    balanced_accuracy: Figure = None
+    mcc: Figure = None
+    intervals: dict[str, tuple[float, float]]
+
+
+class CaseScores(Scores, frozen=True):
+    case: str
+
+
+class Evaluation(Scores, frozen=True):
+    kind: Literal["fields", "patches"]
+    average_precision: Figure
+    auc: Figure = None
+    candidate_recall: Figure = None
+    segmenter_f1: Figure = None
+    segmenter_best_f1: Figure = None
+    threshold: float
+    resampled: Literal["cases", "images"]
+    cases: list[CaseScores]
+    model: str
+    seen_in_training: int
+    notes: list[str]
+    report: str | None = None
+
+    @property
+    def headlines(self) -> tuple[str, ...]:
+        """The figures to show, the main one first."""
+        if self.kind == "fields":
+            return *FIELD_MEASURES, "average_precision"
+        return "balanced_accuracy", "recall", "specificity", "mcc", "auc"
+
+
+def by_case(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.sample.case].append(outcome)
+    return dict(sorted(groups.items()))
+
+
+def score_cases(outcomes: Sequence[Outcome], threshold: float) -> list[CaseScores]:
+    return [
+        CaseScores.model_validate(
+            {"case": case, **figures(group, threshold, list(range(len(group))), ranked=False)}
+        )
+        for case, group in by_case(outcomes).items()
+    ]
+
+
+def figures(
+    outcomes: Sequence[Outcome], threshold: float, units: Sequence[object], ranked: bool
+) -> dict[str, object]:
+    """The fields of `Scores`. Images of one unit are resampled together."""
+    patches = outcomes[0].sample.is_patch
+    measures = PATCH_MEASURES if patches else FIELD_MEASURES
+    counts = np.array([outcome.counts(threshold) for outcome in outcomes])
+    weights = _bootstrap(units)
+    at_threshold = count_metrics(*(weights @ counts).T)
+    drawn = {name: at_threshold[name] for name in measures}
+    if ranked:
+        drawn |= _ranked(Ranking(outcomes), weights, with_auc=patches)
+    tp, fn, fp, tn = counts.sum(axis=0).tolist()
+    intervals = {
+        name: np.nanquantile(values[1:], (0.025, 0.975)).tolist()
+        for name, values in drawn.items()
+        if len(set(units)) > 1 and not np.isnan(values[0])
+    }
+    totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
+    return {**totals, **{name: float(v[0]) for name, v in drawn.items()}, "intervals": intervals}
+
+
+def _bootstrap(units: Sequence[object]) -> np.ndarray:
+    """How often each image counts: once in the first row, and as drawn in the others."""
+    names, unit_of = np.unique(np.array(units), return_inverse=True)
+    chances = np.full(len(names), 1 / len(names))
+    drawn = np.random.default_rng(0).multinomial(len(names), chances, DRAWS)
+    return np.vstack([np.ones(len(units)), drawn[:, unit_of]])
+
+
+def _ranked(ranking: Ranking, weights: np.ndarray, with_auc: bool) -> dict[str, np.ndarray]:
+    measures = {"average_precision": ranking.average_precision}
+    if with_auc:
+        measures["auc"] = ranking.auc
+    rows = []
+    for draw in weights:
+        ranking.weigh(draw)
+        rows.append([measure() for measure in measures.values()])
+    return dict(zip(measures, np.array(rows).T, strict=True))

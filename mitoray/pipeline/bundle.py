@@ -1,0 +1,65 @@
+"""A bundle on disk: files named by their content, and a manifest that is written last."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mitoray.common.errors import MitorayError, UsageError
+from mitoray.common.files import KEY_LENGTH, write_atomically
+from mitoray.pipeline.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+
+
+def file_name(role: str, content: bytes, suffix: str) -> str:
+    return f"{role}-{hashlib.sha256(content).hexdigest()[:KEY_LENGTH]}{suffix}"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    def read(self, name: str) -> bytes:
+        """The content of one of the bundle's files, checked against its name."""
+        path = self.folder / name
+        content = path.read_bytes() if path.is_file() else b""
+        if file_name(name.partition("-")[0], content, path.suffix) != name:
+            raise MitorayError(f"{path}: is missing or damaged. Copy the whole bundle again.")
+        return content
+
+
+def open_bundle(model: str | Path) -> Bundle:
+    """`model` is a bundle, or a run folder with one."""
+    for folder in (Path(model), Path(model) / "bundle"):
+        if (folder / MANIFEST).is_file():
+            return Bundle(folder, _read_manifest(folder / MANIFEST))
+    raise UsageError(
+        f"{model}: holds no trained model. Name a bundle or a finished run; to finish an"
+        " interrupted run, repeat its 'mitoray train' command."
+    )
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise MitorayError(f"{path}: was written by a newer mitoray. Upgrade mitoray.")
+        return Manifest.model_validate(values)
+    except (ValueError, KeyError, TypeError):
+        raise MitorayError(
+            f"{path}: is damaged, or no mitoray manifest. Copy the whole bundle again."
+        ) from None
+
+
+def write_bundle(folder: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> Bundle:
+    """At every moment the folder holds a whole model: the old one until the manifest changes."""
+    before = open_bundle(folder).manifest.files if (folder / MANIFEST).exists() else []
+    for name in manifest.files:
+        write_atomically(folder / name, contents[name])
+    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1))
+    for name in set(before) - set(manifest.files):
+        (folder / name).unlink(missing_ok=True)
+    return Bundle(folder, manifest)

@@ -1,0 +1,27 @@
+"""Opens stored networks: in torch on a GPU, in ONNX Runtime on the CPU."""
+
+from collections.abc import Callable
+
+from mitoray.common.onnx_runner import Runner, onnx_runner
+from mitoray.features.settings import BackboneShape
+from mitoray.pipeline.manifest import NetworkFiles
+from mitoray.segment.settings import SegmenterShape
+
+Shape = SegmenterShape | BackboneShape
+
+
+def open_network(
+    shape: Shape, files: NetworkFiles, read: Callable[[str], bytes], device: str
+) -> Runner:
+    if device == "cpu":
+        return onnx_runner(read(files.onnx))
+    return open_in_torch(shape, read(files.safetensors), device)
+
+
+def open_in_torch(shape: Shape, weights: bytes, device: str) -> Runner:
+    from mitoray.common.networks import load_weights, torch_runner
+    from mitoray.features.network import BackboneNetwork
+    from mitoray.segment.network import SegmenterNetwork
+
+    empty = SegmenterNetwork(shape) if isinstance(shape, SegmenterShape) else BackboneNetwork(shape)
+    return torch_runner(load_weights(empty, weights), device)
