@@ -1,0 +1,1 @@
+"""Starting Ray, and placing work on CPUs and GPUs."""

@@ -1,0 +1,139 @@
+"""A private Ray that stays on this machine and leaves nothing behind."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from mitoray.common.device import cpu_count
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def is_embedded() -> bool:
+    """Whether this process belongs to a Ray that `embedded_ray` started."""
+    return "MITORAY_EMBEDDED" in os.environ
+
+
+@contextmanager
+def embedded_ray() -> Iterator[None]:
+    """Runs Ray for the block. A Ray that the caller has already started is used as it is."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    private = {
+        "MITORAY_EMBEDDED": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    # Ray's socket paths must stay under 104 bytes, which a long TMPDIR would break.
+    short = "/tmp" if os.name == "posix" else None
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="mitoray-", dir=short, ignore_cleanup_errors=True
+        ) as home,
+        environment(private),
+        _running(Path(home)),
+    ):
+        yield
+
+
+@contextmanager
+def _running(home: Path) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    # Without this file in its home, Ray asks cloud metadata servers where it runs, even with
+    # usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    daemons_home = {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    # Ray reads these two once, and the caller may have imported or used it before.
+    cluster_mode, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    others = set(psutil.Process().children())
+    daemons: set[psutil.Process] = set()
+    try:
+        with environment(daemons_home), _signals_deferred():
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=cpu_count(),
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(home),
+                )
+            finally:
+                daemons = set(psutil.Process().children()) - others
+        yield
+    finally:
+        with _signals_deferred():
+            started = _with_descendants(daemons)
+            ray.shutdown()
+            _end(started)
+            ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, and undoes Ray's changes to the handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    handlers = {s: signal.signal(s, lambda number, _: arrived.append(number)) for s in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
+def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    return family
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Workers outlive `ray.shutdown` by some seconds, or for as long as a trial computes."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=0.5)

@@ -1,0 +1,1 @@
+"""The stages of a run, the trial objective and the journal."""

@@ -1,0 +1,114 @@
+"""A run's configuration: defaults, then a preset, a file, `--set` and the flags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from mitoray.classifiers.settings import ClassifierSettings
+from mitoray.common.errors import UsageError
+from mitoray.common.settings import Settings, read_mapping, validate
+from mitoray.data.folders import Folder
+from mitoray.features.settings import BackboneSettings, FinetuneSettings
+from mitoray.search.settings import SearchSettings
+from mitoray.segment.settings import SegmenterSettings
+
+Values = dict[str, Any]
+
+PRESETS: dict[str, Values] = {
+    "default": {},
+    "ahbatl": {
+        "segmenter": {"name": "pspnet"},
+        "backbone": {"name": "resnet50.a1_in1k"},
+        "finetune": {"epochs": 6, "optimiser": "adamax"},
+        "classifier": {"name": "xgboost"},
+        "search": {"name": "ahba"},
+    },
+    "mnsc": {
+        "segmenter": {"name": "unet"},
+        "backbone": {"name": "legacy_xception.tf_in1k", "neck": True},
+        "finetune": {"epochs": 6},
+        "classifier": {"name": "dbn"},
+        "search": {"name": "cboa"},
+    },
+}
+
+FOR_PATCHES: Values = {"backbone": {"orientations": 8}, "classifier": {"name": "ensemble", "copies": 0}}
+"""Defaults of a run on patches alone. It has few cells to judge, so each can cost more."""
+
+
+class Config(Settings):
+    preset: str = "default"
+    data: tuple[Folder, ...] = ()
+    test: tuple[Folder, ...] = ()
+    mpp: float | None = None
+    seed: int = Field(0, ge=0, lt=2**31)
+    holdout: float = Field(0.2, ge=0, le=0.5)
+    segmenter: SegmenterSettings = SegmenterSettings()
+    backbone: BackboneSettings = BackboneSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
+    classifier: ClassifierSettings = ClassifierSettings()
+    search: SearchSettings = SearchSettings()
+
+    @model_validator(mode="after")
+    def _neck_is_trained(self) -> Self:
+        if self.backbone.neck and not self.finetune.epochs:
+            raise ValueError("backbone.neck starts untrained, so it needs finetune.epochs above 0")
+        return self
+
+
+def merged(base: Values, *layers: Mapping[str, Any]) -> Values:
+    """Later layers win, key by key. A key may be a dotted path."""
+    result = dict(base)
+    for layer in layers:
+        for key, value in layer.items():
+            head, _, rest = str(key).partition(".")
+            value = {rest: value} if rest else value
+            if isinstance(value, Mapping):
+                below = result.get(head)
+                value = merged(below if isinstance(below, dict) else {}, value)
+            result[head] = value
+    return result
+
+
+def read_config_file(path: Path) -> Values:
+    """A relative folder is looked for beside the file, and then in the working directory."""
+    if not path.is_file():
+        raise UsageError(f"{path}: no such configuration file. Check the path.")
+    values = merged({}, read_mapping(path))
+    for key in ("data", "test"):
+        if key in values:
+            values[key] = [_located(entry, path.parent) for entry in folder_entries(values[key])]
+    validate(Config, merged({"finetune": {"epochs": 1}}, values), path)  # a preset may fine-tune
+    return values
+
+
+def folder_entries(listed: Any) -> list[Values]:
+    """One folder or several, each as a path or with its settings."""
+    entries = listed if isinstance(listed, list | tuple) else [listed] * (listed is not None)
+    return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
+
+
+def _located(entry: Values, beside: Path) -> Values:
+    if "path" not in entry:
+        return entry
+    written = Path(str(entry["path"])).expanduser()
+    return entry | {"path": beside / written if (beside / written).exists() else written}
+
+
+def with_folders(values: Values, key: str, given: Any) -> Values:
+    """Adds folders to those listed under `key`. One that is listed keeps its settings."""
+    entries: dict[Path, Values] = {}
+    for entry in folder_entries(values.get(key)) + folder_entries(given):
+        path = Path(str(entry.get("path", "")))
+        entries.setdefault(path.resolve(), entry | ({"path": path} if "path" in entry else {}))
+    return values | {key: list(entries.values())}
+
+
+def resolve(values: Values, patches_only: bool = False) -> Config:
+    preset = str(values.get("preset", "default"))
+    if preset not in PRESETS:
+        raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")
+    layers = merged(FOR_PATCHES if patches_only else {}, PRESETS[preset], values)
+    return validate(Config, layers, "Configuration")

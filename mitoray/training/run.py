@@ -1,0 +1,153 @@
+"""A run folder: where its parts lie, and the record from which it continues."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import filelock
+import yaml
+from pydantic import BaseModel
+
+from mitoray.common.errors import MitorayError, UsageError
+from mitoray.common.files import write_atomically
+from mitoray.data.records import Dataset, Sample
+from mitoray.geometry.points import as_points
+from mitoray.pipeline.bundle import MANIFEST, Bundle, open_bundle
+from mitoray.training.config import Config
+from mitoray.training.plan import Plan
+
+FORMAT_VERSION = 1
+DEMO_DATA = "synthetic-tissue"
+
+
+class StoredSample(BaseModel):
+    path: Path
+    digest: str
+    case: str
+    mpp: float
+    size_px: tuple[int, int]
+    mitoses_um: list[tuple[float, float]]
+    lookalikes_um: list[tuple[float, float]]
+    is_patch: bool
+
+    @classmethod
+    def of(cls, sample: Sample) -> "StoredSample":
+        marks = {name: getattr(sample, name).tolist() for name in ("mitoses_um", "lookalikes_um")}
+        return cls.model_validate(vars(sample) | marks | {"path": sample.path.absolute()})
+
+    def sample(self) -> Sample:
+        marks = {name: as_points(getattr(self, name)) for name in ("mitoses_um", "lookalikes_um")}
+        return Sample(**dict(self) | marks)
+
+
+class Tuning(BaseModel):
+    """A `tune` command in progress: what it asked for, and the trial counts that complete it."""
+
+    request: str
+    targets: dict[str, int]
+
+
+class Record(BaseModel):
+    format: Literal["mitoray-run"] = "mitoray-run"
+    format_version: int = FORMAT_VERSION
+    config: Config
+    positive: tuple[str, ...]
+    synthetic: bool
+    segmenter_key: str | None
+    backbone_key: str
+    study: str | None = None
+    tuning: Tuning | None = None
+    training: list[StoredSample]
+    test: list[StoredSample]
+
+    def plan(self) -> Plan:
+        training, test = (
+            Dataset(tuple(stored.sample() for stored in part), self.positive)
+            for part in (self.training, self.test)
+        )
+        keys = self.segmenter_key, self.backbone_key
+        return Plan(self.config, training, test, self.synthetic, *keys)
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.record_path = self.folder / "run.json"
+        self.bundle_folder = self.folder / "bundle"
+        self.report_path = self.folder / "report.html"
+
+    def check_writable(self) -> None:
+        """The folder must be new, empty or a run."""
+        if self.record_path.is_file():
+            self.record()
+        elif self.folder.is_file() or set(self.folder.glob("*")) - self._harmless():
+            raise UsageError(
+                f"{self.folder}: holds something that is not a mitoray run."
+                " Give --out a new or empty folder."
+            )
+
+    def _harmless(self) -> set[Path]:
+        """What may be there before the record is: the demo draws its data first."""
+        return {self.folder / name for name in (DEMO_DATA, ".lock", ".DS_Store", ".gitkeep")}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise MitorayError(
+                f"{self.folder}: is in use by another mitoray command. Wait for it, or stop it."
+            ) from None
+        try:
+            for draft in self.folder.glob("*/.*.draft"):  # left by a command that was killed
+                shutil.rmtree(draft, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> Record:
+        try:
+            values = json.loads(self.record_path.read_bytes())
+            if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
+                raise MitorayError(f"{self.folder}: was made by a newer mitoray. Upgrade mitoray.")
+            return Record.model_validate(values)
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{self.folder}: is not a mitoray run (it has no valid run.json)."
+                " Name a folder that 'mitoray train' made, or a new one for --out."
+            ) from None
+
+    def begin(self, plan: Plan) -> None:
+        config = plan.config.model_copy(
+            update={
+                key: tuple(f.model_copy(update={"path": f.path.absolute()}) for f in folders)
+                for key, folders in (("data", plan.config.data), ("test", plan.config.test))
+            }
+        )
+        record = Record(
+            config=config,
+            positive=plan.training.positive,
+            synthetic=plan.synthetic,
+            segmenter_key=plan.segmenter_key,
+            backbone_key=plan.backbone_key,
+            training=[StoredSample.of(sample) for sample in plan.training.samples],
+            test=[StoredSample.of(sample) for sample in plan.test.samples],
+        )
+        write_atomically(self.record_path, record.model_dump_json())
+        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        write_atomically(self.folder / "config.yaml", text)
+
+    def update(self, **changes: object) -> None:
+        record = self.record().model_copy(update=changes)
+        write_atomically(self.record_path, record.model_dump_json())
+
+    def stage(self, name: str, key: str) -> Path:
+        return self.folder / name / key
+
+    def bundle(self) -> Bundle | None:
+        return open_bundle(self.bundle_folder) if (self.bundle_folder / MANIFEST).exists() else None

@@ -1,0 +1,59 @@
+"""How far a run has come, read without disturbing it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mitoray.common.files import key_of
+from mitoray.evaluation.scores import Evaluation
+from mitoray.pipeline.manifest import Manifest
+from mitoray.search.trials import Trial
+from mitoray.training.journal import Journal
+from mitoray.training.plan import Plan
+from mitoray.training.run import Run
+
+
+class Status(BaseModel, frozen=True):
+    """`best` holds a search score, which steers the search. Only `quality` measures the model."""
+
+    run: Path
+    stages: dict[str, bool]
+    trials: int
+    failed_trials: int
+    best: Trial | None
+    model: str | None
+    quality: Evaluation | None
+    report: Path | None
+    notes: list[str]
+
+
+def quality_path(run: Run, manifest: Manifest, plan: Plan) -> Path:
+    test = key_of([(sample.key, sample.case) for sample in plan.test.samples])
+    return run.stage("models", manifest.model_id) / f"quality-{test}.json"
+
+
+def read_status(run: Run) -> Status:
+    record, bundle = run.record(), run.bundle()
+    plan = record.plan()
+    manifest = bundle.manifest if bundle and bundle.manifest.origin.recipe == plan.recipe else None
+    trials = Journal(run.stage("search", record.study)).trials if record.study else []
+    finished = [trial for trial in trials if trial.score is not None and plan.folds.groups]
+    keys = {"segmenter": plan.segmenter_key, "backbone": plan.backbone_key}
+    stages = {name: run.stage(name, key).exists() for name, key in keys.items() if key}
+    stages["features"] = record.study is not None
+    stages["search"] = manifest is not None and record.tuning is None
+    stages["bundle"] = manifest is not None
+    quality = None
+    if manifest and (path := quality_path(run, manifest, plan)).exists():
+        quality = Evaluation.model_validate_json(path.read_bytes())
+    return Status(
+        run=run.folder,
+        stages=stages,
+        trials=len(trials),
+        failed_trials=sum(trial.error is not None for trial in trials),
+        best=max(finished, key=lambda trial: trial.score or 0, default=None),
+        model=manifest.model_id if manifest else None,
+        quality=quality,
+        report=run.report_path if manifest and run.report_path.exists() else None,
+        notes=plan.notes(),
+    )
