@@ -1,0 +1,76 @@
+"""What the benchmarks share: arguments, results that survive an interruption, timing, tables."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from mitoray.common.files import write_atomically
+from mitoray.data.records import Sample
+
+Row = dict[str, Any]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="holds mitos14/, amibr/ and patches150/")
+    parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
+    return parser
+
+
+def remembered(path: Path, measure: Callable[[], Row]) -> Row:
+    """Measures once. A repeated command goes on from the first row that is missing."""
+    if not path.exists():
+        write_atomically(path, json.dumps(measure(), indent=1))
+    return json.loads(path.read_bytes())
+
+
+def timed(*words: object) -> Row:
+    """Runs a mitoray command: its seconds, and the peak resident memory of all its processes."""
+    started, peak = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, "-m", "mitoray", *map(str, words)], stdout=sys.stderr)
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+        time.sleep(0.5)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, words)
+    return {"seconds": time.monotonic() - started, "gib": peak / 2**30}
+
+
+def fresh(folder: Path) -> Path:
+    """A timed run must not find half of its work done."""
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
+
+
+def linked(samples: Iterable[Sample], source: Path, folder: Path, by_case: bool = True) -> Path:
+    """Some of the images of `source`, as a data folder of links."""
+    settings = yaml.safe_load((source / "dataset.yaml").read_bytes())
+    if not by_case:
+        settings.pop("case", None)
+    write_atomically(fresh(folder) / "dataset.yaml", yaml.safe_dump(settings))
+    for sample in samples:
+        for path in filter(Path.exists, (sample.path, sample.path.with_suffix(".xml"))):
+            link = folder / path.relative_to(source)
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(path.resolve())
+    return folder
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown, for docs/benchmarks.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)

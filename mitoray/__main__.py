@@ -1,0 +1,3 @@
+from mitoray.cli.main import main
+
+main()

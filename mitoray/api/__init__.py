@@ -1,0 +1,1 @@
+"""The verbs, which the command line and `import mitoray` share."""

@@ -1,0 +1,179 @@
+"""The commands. Progress goes to stderr and results to stdout."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import mitoray
+from mitoray.cli import text
+from mitoray.common.errors import MitorayError, UsageError
+
+if TYPE_CHECKING:
+    from mitoray.api.inference import Batch
+
+app = typer.Typer(
+    help="Finds and counts mitotic figures in H&E images, for research.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_DATA_HELP = "Folders of annotated fields, or of class folders of patches."
+Data = Annotated[list[Path], typer.Argument(metavar="DATA...", help=_DATA_HELP)]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A bundle or a run folder.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'train' made.")]
+Mpp = Annotated[float | None, typer.Option(help="Micrometres per pixel; overrules dataset.yaml.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Searcher = Annotated[
+    str | None, typer.Option(help="ahba, cboa, ahba-paper, cboa-paper, boa-paper, random or none.")
+]
+Classifier = Annotated[str | None, typer.Option(help="xgboost, dbn or ensemble.")]
+Trials = Annotated[int | None, typer.Option(help="Trials for each classifier.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(help="The run folder.")] = Path("mitoray-demo"),
+) -> None:
+    """Run the whole flow on generated tissue."""
+    mitoray.demo(out)
+
+
+@app.command()
+def inspect(data: Data, mpp: Mpp = None, as_json: AsJson = False) -> None:
+    """Check data, and count its images, cases and mitoses."""
+    summary = mitoray.inspect(data, mpp=mpp)
+    print(summary.model_dump_json(indent=1) if as_json else text.summary(summary))
+
+
+@app.command()
+def train(
+    out: Annotated[Path, typer.Option(help="The run folder: new, empty, or a run to resume.")],
+    data: Annotated[list[Path] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
+    preset: Annotated[str | None, typer.Option(help="default, ahbatl or mnsc.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in segmenter.steps=3000."),
+    ] = None,
+    test: Annotated[
+        list[Path] | None, typer.Option(help="Other cases, to score the model.")
+    ] = None,
+    searcher: Searcher = None,
+    classifier: Classifier = None,
+    trials: Trials = None,
+    seed: Annotated[int | None, typer.Option(help="The seed of every random choice.")] = None,
+    mpp: Mpp = None,
+) -> None:
+    """Train and tune a model. Repeat the command to resume."""
+    result = mitoray.train(
+        data or (),
+        out=out,
+        preset=preset,
+        config=config,
+        set=dict(map(_setting, settings or ())),
+        test=test or (),
+        searcher=searcher,
+        classifier=classifier,
+        trials=trials,
+        seed=seed,
+        mpp=mpp,
+    )
+    print(text.status(result))
+
+
+@app.command()
+def tune(
+    run: RunFolder, searcher: Searcher = None, classifier: Classifier = None, trials: Trials = None
+) -> None:
+    """Search on from a run's cache, and keep the better bundle."""
+    print(text.status(mitoray.tune(run, searcher=searcher, classifier=classifier, trials=trials)))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    data: Data,
+    mpp: Mpp = None,
+    report: Annotated[Path | None, typer.Option(help="Where to write the HTML report.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on annotated data, and write a report."""
+    result = mitoray.evaluate(model, data, mpp=mpp, report=report)
+    if as_json:
+        print(*text.notes(result.notes), sep="\n", file=sys.stderr)
+    print(result.model_dump_json(indent=1) if as_json else text.evaluation(result))
+
+
+@app.command()
+def detect(
+    model: Model,
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
+    out: Annotated[Path, typer.Option(help="The folder for the results.")],
+    mpp: Mpp = None,
+) -> None:
+    """Find mitoses, and write CSV, GeoJSON and JSON for each image."""
+    batch = mitoray.detect(model, images, out=out, mpp=mpp)
+    _finish(batch, text.counts(batch))
+
+
+@app.command()
+def classify(
+    model: Model,
+    patches: Annotated[list[Path], typer.Argument(metavar="PATCH_OR_FOLDER...")],
+    mpp: Mpp = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge the cell in the middle of each patch."""
+    batch = mitoray.classify(model, patches, mpp=mpp)
+    _finish(batch, text.classes_as_json(batch) if as_json else text.classes(batch))
+
+
+@app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="Beyond loopback, set MITORAY_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+) -> None:
+    """Serve a model over HTTP."""
+    mitoray.serve(model, host, port)
+
+
+@app.command()
+def status(run: RunFolder, as_json: AsJson = False) -> None:
+    """Show the stages done, the trials so far and the best of them."""
+    result = mitoray.status(run)
+    print(result.model_dump_json(indent=1) if as_json else text.status(result))
+
+
+def _setting(assignment: str) -> tuple[str, Any]:
+    from mitoray.common.settings import parse_yaml
+
+    key, equals, value = assignment.partition("=")
+    if not equals:
+        raise UsageError(f"--set {assignment}: has no value. Write --set KEY=VALUE.")
+    return key.strip(), parse_yaml(value, f"--set {assignment}")
+
+
+def _finish(batch: "Batch[Any]", output: str) -> None:
+    if output:
+        print(output)
+    raise typer.Exit(1 if batch.failures else 0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so clean-up runs
+    try:
+        app(prog_name="mitoray")
+    except MitorayError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(
+            f"Error: {error}. Check the path, its permissions and the free space.", file=sys.stderr
+        )
+        sys.exit(1)

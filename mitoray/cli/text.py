@@ -1,0 +1,87 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mitoray.api.inference import Batch
+    from mitoray.api.inspection import Summary
+    from mitoray.evaluation.scores import Evaluation, Scores
+    from mitoray.pipeline.results import Classification, Detections
+    from mitoray.training.status import Status
+
+MAX_CASES = 20
+
+
+def notes(messages: list[str]) -> list[str]:
+    return [f"Note: {message}" for message in messages]
+
+
+def _some(rows: list[str]) -> list[str]:
+    hidden = len(rows) - MAX_CASES
+    return rows if hidden <= 0 else [*rows[:MAX_CASES], f"  and {hidden} more cases: see --json"]
+
+
+def summary(data: Summary) -> str:
+    lines = [
+        f"Images      {data.images} ({data.fields} fields, {data.patches} patches)",
+        f"Cases       {data.cases}",
+        f"Positives   {data.mitoses} ({', '.join(data.positive)})",
+        f"Negatives   {data.lookalikes} marked",
+        f"Area        {data.area_mm2:.2f} mm²",
+        f"Resolution  {', '.join(map(str, data.mpp))} µm/px",
+    ]
+    rows = [f"  {row.case}: {row.images} images, {row.mitoses} positives" for row in data.by_case]
+    return "\n".join(lines + _some(rows))
+
+
+def _figure(scores: Scores, name: str) -> str:
+    value, interval = getattr(scores, name), scores.intervals.get(name)
+    if value is None:
+        return "undefined"
+    return f"{value:.3f}" + (f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
+
+
+def evaluation(result: Evaluation) -> str:
+    from mitoray.evaluation.scores import NAMES
+
+    main = result.headlines[0]
+    lines = [f"{NAMES[name]:<19}{_figure(result, name)}" for name in result.headlines]
+    lines.append(f"{'Counts':<19}{result.tp} hits, {result.fn} misses, {result.fp} false alarms")
+    if result.kind == "fields":
+        lines.append(f"{'Segmenter alone':<19}F1 {_figure(result, 'segmenter_f1')}")
+    lines += _some([f"  {row.case}: {NAMES[main]} {_figure(row, main)}" for row in result.cases])
+    if result.report:
+        lines.append(f"{'Report':<19}{result.report}")
+    return "\n".join(lines + notes(result.notes))
+
+
+def status(run: Status) -> str:
+    stages = ", ".join(f"{name} {'done' if done else 'to do'}" for name, done in run.stages.items())
+    failed = f" ({run.failed_trials} failed)" if run.failed_trials else ""
+    lines = [f"{'Stages':<19}{stages}", f"{'Trials':<19}{run.trials}{failed}"]
+    if run.best:
+        lines.append(
+            f"{'Best trial':<19}{run.best.number}, {run.best.classifier} ({run.best.searcher}),"
+            f" search score {run.best.score:.3f}: not a measure of quality"
+        )
+    if run.report:
+        lines.append(f"{'Report':<19}{run.report}")
+    if run.quality:
+        lines += [f"\nOn {run.quality.images} images of unseen cases:", evaluation(run.quality)]
+    return "\n".join(lines + notes(run.notes))
+
+
+def counts(batch: Batch[Detections]) -> str:
+    return "\n".join(f"{path}\t{result.count}" for path, result in batch.results.items())
+
+
+def classes(batch: Batch[Classification]) -> str:
+    return "\n".join(f"{path}\t{r.label}\t{r.probability}" for path, r in batch.results.items())
+
+
+def classes_as_json(batch: Batch[Classification]) -> str:
+    rows = [{"image": str(path), **result.model_dump()} for path, result in batch.results.items()]
+    return json.dumps(rows, indent=1)

@@ -1,0 +1,1 @@
+"""The Ray Serve app: an ingress, a segmentation and a classification deployment."""
