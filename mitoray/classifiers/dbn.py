@@ -20,6 +20,9 @@ from mitoray.classifiers.settings import DBNParameters, Parameters
 from mitoray.common.curves import CurveRecorder
 
 _USUAL = DBNParameters()
+SMOOTHING = 0.05
+"""Bounds the logits. Left free, they shift between cases by more than a threshold can bear."""
+
 MIN_BATCHES = 16
 """An epoch goes round a small data set again until it has made this many steps."""
 
@@ -134,7 +137,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
                     kept = torch.rand(x.shape, generator=generator, device=x.device) >= self.dropout
                     x = (x.sigmoid() if index else x) * kept / (1 - self.dropout)
                     x = torch.addmm(bias, x, weights)
-                loss = functional.cross_entropy(x, targets[batch])
+                loss = functional.cross_entropy(x, targets[batch], label_smoothing=SMOOTHING)
                 optimiser.zero_grad()
                 loss.backward()
                 optimiser.step()

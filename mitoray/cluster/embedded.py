@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from mitoray.cluster import watchdog
 from mitoray.common.device import cpu_count
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -49,6 +51,7 @@ def embedded_ray() -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` Ray would copy the working folder
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -96,14 +99,26 @@ def _running(home: Path) -> Iterator[None]:
                 )
             finally:
                 daemons = set(psutil.Process().children()) - others
-        yield
+        with _watched(home, daemons):
+            yield
     finally:
         with _signals_deferred():
             started = _with_descendants(daemons)
             ray.shutdown()
-            _end(started)
+            watchdog.end(started)  # workers outlive the shutdown for as long as they compute
             ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _watched(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
+    pids = [str(process.pid) for process in _with_descendants(daemons)]
+    command = [sys.executable, "-P", watchdog.__file__, str(home), *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
 
 
 @contextmanager
@@ -129,11 +144,3 @@ def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             family += process.children(recursive=True)
     return family
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Workers outlive `ray.shutdown` by some seconds, or for as long as a trial computes."""
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=0.5)

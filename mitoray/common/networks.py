@@ -45,7 +45,7 @@ def descent(
     scaler = torch.amp.GradScaler("cuda", enabled=device == "cuda")
 
     def descend(loss: torch.Tensor) -> None:
-        if device == "cpu" and not torch.isfinite(loss):
+        if not torch.isfinite(loss):
             raise MitorayError("Training diverged. Lower the learning_rate in the configuration.")
         optimiser.zero_grad(set_to_none=True)
         scaler.scale(loss).backward()

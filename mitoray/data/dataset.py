@@ -32,6 +32,7 @@ def read_dataset(folders: Sequence[Folder], mpp: float | None = None) -> Dataset
     """`mpp` overrules every folder's own."""
     if not folders:
         raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
+    check_shared_mpp(folders, mpp)
     readers = [_FolderReader(folder, mpp) for folder in folders]
     # A folder whose positive labels the caller lists is settled; the others must agree.
     unsettled = [r for f, r in zip(folders, readers, strict=True) if f.positive is None]
@@ -45,6 +46,17 @@ def read_dataset(folders: Sequence[Folder], mpp: float | None = None) -> Dataset
             )
     samples = _without_copies([sample for reader in readers for sample in reader.samples()])
     return Dataset(tuple(samples), first.positive)
+
+
+def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
+    """One --mpp cannot correct folders that state different resolutions, or only some of them."""
+    stated = {folder.path: folder.resolved().mpp for folder in folders if folder.path.is_dir()}
+    for path, own in stated.items():
+        if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
+            raise UsageError(
+                f"{path}: states {own} µm per pixel, but --mpp {mpp} would apply to every folder."
+                " Leave --mpp out, and write 'mpp' in each folder's dataset.yaml."
+            )
 
 
 def _without_copies(samples: list[Sample]) -> list[Sample]:

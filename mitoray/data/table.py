@@ -36,6 +36,8 @@ class Table:
 
 def read_table(path: Path) -> Table:
     delimiter, header, rows = _find_header(path)
+    while not header[-1]:
+        header.pop()
     columns = _columns(header)
     for role, found in columns.items():
         if len(found) > 1:

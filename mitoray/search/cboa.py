@@ -9,6 +9,7 @@ from mitoray.search.swarm import Swarm
 
 TOWARD_BEST = 0.8
 FIRST_MODALITY = 0.01
+FLUTTER = 1.5  # at 1 or less, a swarm of six collapses before it has arrived
 FIRST_EXPONENT, LAST_EXPONENT, MU = 0.1, 0.3, 2
 
 
@@ -81,7 +82,8 @@ class CBOA(PaperCBOA):
         r = self.rng.permutation([self._r() for _ in range(self.dimensions)])
         here, best = self.positions[agent], self.positions[self.values.argmin()]
         first, second = self._two_others(agent)
-        point = here + fragrance * r * (first - second)
+        point = here + FLUTTER * fragrance * (2 * r - 1) * (first - second)
         if self.rng.random() < TOWARD_BEST:
             point += fragrance * (best - here)
-        return self._redrawn_inside(point)
+        # Halfway to a wall that it would cross: clipping piles the swarm up there.
+        return np.where(point < 0, here / 2, np.where(point > 1, (here + 1) / 2, point))

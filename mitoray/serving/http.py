@@ -83,14 +83,12 @@ def build_api() -> FastAPI:
         return _refusal(413 if isinstance(error, TooLargeError) else 422, str(error))
 
     @api.post("/v1/detect", response_model=Detections)
-    async def detect(file: UploadFile, mpp: OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
-Mpp = None) -> Any:
+    async def detect(file: UploadFile, mpp: Mpp = None) -> Any:
         """Finds the mitoses in a field."""
         return await _backend().answer(await file.read(), mpp, file.filename or "file", False)
 
     @api.post("/v1/classify", response_model=Classification)
-    async def classify(file: UploadFile, mpp: OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
-Mpp = None) -> Any:
+    async def classify(file: UploadFile, mpp: Mpp = None) -> Any:
         """Judges the cell in the middle of a patch."""
         return await _backend().answer(await file.read(), mpp, file.filename or "file", True)
 

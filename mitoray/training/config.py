@@ -34,7 +34,10 @@ PRESETS: dict[str, Values] = {
     },
 }
 
-FOR_PATCHES: Values = {"backbone": {"orientations": 8}, "classifier": {"name": "ensemble", "copies": 0}}
+FOR_PATCHES: Values = {
+    "backbone": {"orientations": 8},
+    "classifier": {"name": "ensemble", "copies": 0},
+}
 """Defaults of a run on patches alone. It has few cells to judge, so each can cost more."""
 
 

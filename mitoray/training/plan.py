@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import digest_of, key_of
-from mitoray.data.dataset import read_dataset
+from mitoray.data.dataset import check_shared_mpp, read_dataset
 from mitoray.data.records import Dataset, Sample
 from mitoray.data.splits import spare_cases
 from mitoray.data.synthetic import is_synthetic
@@ -76,6 +76,7 @@ class Plan:
 
 def make_plan(values: Values) -> Plan:
     config = resolve(values)
+    check_shared_mpp(config.data + config.test, config.mpp)
     training = read_dataset(config.data, config.mpp)
     config = resolve(values, patches_only=not training.fields)
     test = Dataset((), training.positive)

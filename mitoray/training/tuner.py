@@ -11,7 +11,6 @@ from ray.tune.experiment import Trial as TuneTrial
 from mitoray.classifiers.settings import SPACES, Kind, Parameters, Range
 from mitoray.cluster.embedded import environment
 from mitoray.cluster.placement import Placement, place_trials
-from mitoray.common.device import has_cuda
 from mitoray.common.progress import bar
 from mitoray.search.adapter import SwarmSearch
 from mitoray.search.settings import SWARMS, SearchSettings
@@ -103,7 +102,7 @@ def run_trials(
     for trial in known:
         if trial and trial.score is not None:
             searcher.add_evaluated_point(trial.parameters, trial.score)
-    placement = place_trials(count, has_cuda())
+    placement = place_trials(count)
     trainable = tune.with_parameters(FoldTrainable, study=study, kind=kind, placement=placement)
     recorder = _Recorder(journal, kind, search.label, untuned)
     with (

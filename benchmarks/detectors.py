@@ -1,0 +1,62 @@
+"""Each segmenter with each classifier: on training cases held out, then on the test cases.
+
+The first table chooses the default. The second only reports.
+"""
+
+import shutil
+from pathlib import Path
+
+from harness import Row, arguments, linked, print_table, remembered
+from main_job import default_run
+
+import mitoray
+from mitoray.api.inspection import read_data
+from mitoray.data.splits import case_folds
+
+SEGMENTERS = ("unet", "pspnet")
+CLASSIFIERS = ("xgboost", "dbn", "ensemble")
+
+
+def table(name: str, training: Path, test: Path, work: Path, searcher: str) -> None:
+    """A segmenter's classifiers share a run, and so its cached features and trials."""
+
+    def measure(segmenter: str, classifier: str) -> Row:
+        run = work / f"{name}-{segmenter}"
+        settings = {"segmenter.name": segmenter, "classifier.name": classifier}
+        quality = mitoray.train(
+            training, test=test, out=run, set=settings, searcher=searcher
+        ).quality
+        return quality.model_dump()
+
+    measures = ("f1", "precision", "recall", "average_precision", "segmenter_f1")
+    rows = []
+    for segmenter in SEGMENTERS:
+        for classifier in CLASSIFIERS:
+            path = work / f"{name}-{segmenter}-{classifier}.json"
+            scores = remembered(path, lambda s=segmenter, c=classifier: measure(s, c))
+            rows.append([segmenter, classifier, *(scores[key] for key in measures)])
+    header = ["Segmenter", "Classifier", "F1", "Precision", "Recall", "AP", "Segmenter alone, F1"]
+    print_table(header, rows)
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=("held-out", "test"))
+    args = parser.parse_args()
+    source = args.data / "mitos14/train"
+    if args.only != "test":
+        data = read_data(source, None)
+        held = case_folds(data.samples, 2, seed=0)[-1]
+        print(f"Held out: {', '.join(sorted(held))}\n")
+        rest = linked(data.without(held).samples, source, args.work / "data/rest")
+        spared = linked(data.only(held).samples, source, args.work / "data/held")
+        table("held-out", rest, spared, args.work, "none")
+    if args.only != "held-out":
+        default_run(args.data, args.work, seed=0)
+        if not (args.work / "test-unet").exists():
+            shutil.copytree(args.work / "default-0", args.work / "test-unet")
+        table("test", source, args.data / "mitos14/test", args.work, "ahba")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from sklearn.utils.estimator_checks import check_estimator
+
+from mitoray.classifiers.dbn import DBNClassifier
+from mitoray.classifiers.learners import learner, load_scorer
+from mitoray.classifiers.rbm import RBM
+from mitoray.classifiers.settings import SPACES, ClassifierSettings
+
+
+def test_the_dbn_is_a_scikit_learn_estimator():
+    results = check_estimator(DBNClassifier(width=32, epochs=4, learning_rate=0.02), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def states(count):
+    return torch.tensor(list(itertools.product((0.0, 1.0), repeat=count)))
+
+
+def small_machine(gaussian):
+    generator = torch.Generator().manual_seed(0)
+    parts = [0.6 * torch.randn(size, generator=generator) for size in ((3, 2), (3,), (2,))]
+    return RBM(*parts, gaussian), parts, generator
+
+
+def log_likelihood(weights, b, c, data, gaussian):
+    """Exact: sums over every hidden state, and sums or integrates over the visible ones."""
+    hidden = states(2)
+    drive = b + hidden @ weights.T
+    visible_sum = drive.square() / 2 if gaussian else torch.nn.functional.softplus(drive)
+    partition = torch.logsumexp(hidden @ c + visible_sum.sum(dim=1), dim=0)
+    return torch.logsumexp(data @ drive.T + hidden @ c, dim=1).mean() - partition
+
+
+DATA = torch.tensor([[1.0, 0, 1], [1, 1, 0], [1, 0, 0]])
+
+
+def test_a_long_chain_gives_the_exact_gradient_of_the_likelihood():
+    rbm, parts, generator = small_machine(gaussian=False)
+    estimate = rbm.gradient(DATA.repeat(20_000, 1), generator, steps=15)
+    exact = torch.autograd.grad(
+        log_likelihood(*(p.requires_grad_() for p in parts), DATA, False), parts
+    )
+    for found, expected in zip(estimate, exact, strict=True):
+        assert (found - expected).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("gaussian", [False, True])
+def test_one_step_equals_its_enumerated_expectation(gaussian):
+    rbm, (w, b, c), generator = small_machine(gaussian)
+
+    def chance(state, means):
+        return (state * means + (1 - state) * (1 - means)).prod()
+
+    expected = torch.zeros(3, 2)
+    for v in DATA:
+        expected += torch.outer(v, (c + v @ w).sigmoid())
+        for h in states(2):
+            drive = b + w @ h
+            options = (
+                [(drive, 1)] if gaussian else [(s, chance(s, drive.sigmoid())) for s in states(3)]
+            )
+            for again, weight in options:
+                path = chance(h, (c + v @ w).sigmoid()) * weight
+                expected -= path * torch.outer(again, (c + again @ w).sigmoid())
+    found = rbm.gradient(DATA.repeat(20_000, 1), generator)[0]
+    assert (found - expected / len(DATA)).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("gaussian", [False, True])
+def test_contrastive_divergence_raises_the_likelihood(gaussian):
+    rbm, parts, generator = small_machine(gaussian)
+    before = log_likelihood(*parts, DATA, gaussian)
+    for _ in range(100):
+        rbm.learn(DATA.repeat(30, 1), 0.05, generator)
+    assert log_likelihood(*parts, DATA, gaussian) > before + 0.3
+
+
+@pytest.mark.parametrize("kind", ["xgboost", "dbn"])
+def test_a_stored_classifier_separates_new_rows_and_repeats_with_its_seed(kind):
+    features = np.random.default_rng(0).normal(size=(900, 12)).astype(np.float32)
+    labels = features[:, 0] + features[:, 1] > 0
+    parameters = ClassifierSettings().untuned(kind)
+    assert all(span.low <= parameters[name] <= span.high for name, span in SPACES[kind].items())
+    assert parameters.keys() == SPACES[kind].keys()
+    rows = learner(kind, features[:700], labels[:700], "cpu", 2)
+    model = rows.fit(parameters, seed=1)
+    assert model == rows.fit(parameters, seed=1) != rows.fit(parameters, seed=2)
+    assert np.mean((load_scorer(kind, model, 1)(features[700:]) > 0) == labels[700:]) > 0.85

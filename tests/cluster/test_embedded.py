@@ -1,0 +1,56 @@
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mitoray
+from mitoray.cluster.embedded import embedded_ray
+from tests.helpers import MITORAY, running, socket_hosts, wait_for
+
+
+def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
+    environment, others = dict(os.environ), set(psutil.Process().children(recursive=True))
+    with embedded_ray():
+        import ray
+
+        assert ray.get(ray.remote(lambda: 7).remote()) == 7
+        started = set(psutil.Process().children(recursive=True)) - others
+        assert socket_hosts(started) == {"127.0.0.1"}
+        # This process holds the code that probes cloud metadata unless it finds the file.
+        (head,) = (p for p in started if "--modules-to-load=UsageStatsHead" in p.cmdline())
+        assert head.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+        home = Path(head.environ()["HOME"])
+        assert (home / "ray_bootstrap_config.yaml").read_text() == "{}"
+        assert os.environ.get("HOME") == environment.get("HOME")
+    assert not running(started)
+    assert not home.exists()
+    assert "RAY_AUTH_TOKEN" not in os.environ
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop):
+    command = [*MITORAY, "tune", own_run, "--searcher", "random", "--trials", "40"]
+    process = psutil.Popen(command, start_new_session=True, stderr=subprocess.PIPE)
+    try:
+        wait_for(lambda: len(list(own_run.glob("search/*/*.json"))) > 11)
+        family = process.children(recursive=True)
+        # A terminal sends Ctrl-C to the whole group; a kill hits the command alone.
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        process.wait(60)
+    finally:
+        if process.poll() is None:
+            process.kill()
+    assert len(family) > 4
+    if stop == signal.SIGINT:
+        assert (process.returncode, running(family)) == (130, [])
+        assert b"Traceback" not in process.stderr.read()
+    wait_for(lambda: not running(family), 20)
+    kept = {path: path.read_bytes() for path in own_run.glob("search/*/*.json")}
+    assert 11 < len(kept) < 48
+    assert not mitoray.status(own_run).stages["search"]
+    status = mitoray.tune(own_run, searcher="random", trials=40)
+    assert (status.trials, status.failed_trials) == (48, 0)
+    assert all(path.read_bytes() == content for path, content in kept.items())

@@ -1,0 +1,60 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import mitoray
+from mitoray.data.synthetic import write_fields
+from tests.helpers import QUICK, TINY_BACKBONE, write_patches
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def fields(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fields")
+    write_fields(folder, range(1, 5), fields=3, side_px=384)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unseen")
+    write_fields(folder, range(7, 9), fields=3, side_px=384)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def field(unseen):
+    return unseen / "case07" / "case07_0.png"
+
+
+@pytest.fixture(scope="session")
+def patches(tmp_path_factory):
+    return write_patches(tmp_path_factory.mktemp("patches"), range(6))
+
+
+@pytest.fixture(scope="session")
+def unseen_patches(tmp_path_factory):
+    return write_patches(tmp_path_factory.mktemp("unseen_patches"), range(20, 23))
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, fields, unseen):
+    """A detector, tuned on Ray. Tests that change it use `own_run`."""
+    folder = tmp_path_factory.mktemp("run")
+    mitoray.train(fields, test=unseen, out=folder, set=QUICK, searcher="ahba", trials=8)
+    return folder
+
+
+@pytest.fixture
+def own_run(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def patch_run(tmp_path_factory, patches, unseen_patches):
+    folder = tmp_path_factory.mktemp("patch_run")
+    mitoray.train(patches, test=unseen_patches, out=folder, set=TINY_BACKBONE, searcher="none")
+    return folder

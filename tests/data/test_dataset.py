@@ -1,0 +1,125 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.api.inspection import read_data
+from mitoray.data.dataset import read_dataset
+from mitoray.data.folders import Folder
+from mitoray.data.splits import balanced_folds
+from tests.helpers import write_image, write_patches
+
+VOC = """<annotation><filename>other.png</filename><size><width>{}</width><height>60</height></size>
+<object><name>Mitotic_Figure</name>
+<bndbox><xmin>10</xmin><ymin>20</ymin><xmax>30</xmax><ymax>60</ymax></bndbox></object>
+<object><name>not mitosis</name>
+<bndbox><xmin>0</xmin><ymin>0</ymin><xmax>8</xmax><ymax>4</ymax></bndbox></object></annotation>"""
+
+
+def lay_out(folder, files):
+    for name, text in {"dataset.yaml": "mpp: 0.5", **files}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_image(folder / name) if text is None else (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("image", "marks"), [("a.PNG", "a.xml"), ("JPEGImages/a.jpg", "Annotations/A.XML")]
+)
+def test_voc_boxes_become_points_in_micrometres(tmp_path, image, marks):
+    files = {image: None, marks: VOC.format(81), "._a.png": "", "Thumbs.db": ""}
+    (sample,) = read_data(lay_out(tmp_path, files), None).samples
+    assert (sample.mitoses_um.tolist(), sample.lookalikes_um.tolist()) == ([[10, 20]], [[2, 1]])
+    assert sample.is_own_case
+
+
+def test_one_table_serves_all_images_and_subfolders_are_cases(tmp_path):
+    table = "image,x,y\np1\\a.png,2,4\np1/a,6,8\np2/a.png,,\nB.tif,1,1\n"
+    files = {"p1/a.png": None, "p2/a.png": None, "p2/b.png": None, "all.csv": table}
+    summary = mitoray.inspect(lay_out(tmp_path, files | {"patients.csv": "id,age\n"}))
+    assert [(c.case, c.images, c.mitoses) for c in summary.by_case] == [("p1", 1, 2), ("p2", 2, 1)]
+    assert summary.area_mm2 == pytest.approx(3 * 40 * 30 / 1e6, abs=1e-4)
+
+
+def test_the_flag_overrules_the_folder_and_a_pattern_overrules_subfolders(tmp_path):
+    files = {"d/k7_a.png": None, "d/k7_a.csv": "x,y\n4,4", "dataset.yaml": "MPP: 0,5\ncase: (.+)_"}
+    (sample,) = read_data(lay_out(tmp_path, files), 0.25).samples
+    assert (sample.case, sample.mitoses_um.tolist()) == ("k7", [[1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"b.png": None}, r"b\.png: has no annotations"),
+        ({"b.png": "junk", "b.csv": "x,y"}, r"b\.png: cannot be read"),
+        ({"b.svs": "", "b.csv": "x,y"}, r"b\.svs: whole slides"),
+        ({"dataset.yaml": ""}, "resolution is unknown"),
+        ({"dataset.yaml": "mpp: 40"}, "outside"),
+        ({"dataset.yaml": "mmp: 0.5"}, "unknown key 'mmp'. Did you mean 'mpp'"),
+        ({"dataset.yaml": "mpp: 0.5\ncase: '('"}, "not a regular expression"),
+        ({"dataset.yaml": "mpp: 0.5\ncase: 'z'"}, "does not fit the case pattern"),
+        ({"dataset.yaml": "mpp: 0.5\npositive: a\nnegative: A"}, "both positive and negative"),
+        ({"a.csv": "x,y,label\n1,1,mitosis\n2,2,debris"}, "'debris' is unknown.*'mitosis'"),
+        ({"a.csv": "x,y\n10,70"}, "lies outside a.png"),
+        ({"a.xml": VOC.format(80)}, "annotated in both"),
+        ({"b.png": None, "b.xml": VOC.format(160)}, "was drawn on an image of"),
+        ({"b.png": None, "b.xml": "<ASAP_Annotations/>"}, "not Pascal VOC"),
+        ({"a.jpg": None}, "same name"),
+        ({"all.csv": "image,x,y\ngone,1,1"}, "'gone' is not there"),
+        ({"lab2/dataset.yaml": "mpp: 0.25"}, "settings of its own"),
+    ],
+)
+def test_a_fault_is_named_in_one_line(tmp_path, files, cause):
+    lay_out(tmp_path, {"a.png": None, "a.csv": "x,y\n1,1"} | files)
+    with pytest.raises(MitorayError, match=cause) as caught:
+        mitoray.inspect(tmp_path)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_copy_of_an_image_counts_once_and_may_not_disagree(tmp_path):
+    lay_out(tmp_path, {"a.png": None, "a.csv": "x,y\n1,1", "b.csv": "x,y\n1,1"})
+    shutil.copy(tmp_path / "a.png", tmp_path / "b.png")
+    assert mitoray.inspect(tmp_path).mitoses == 1
+    (tmp_path / "b.csv").write_text("x,y")
+    with pytest.raises(MitorayError, match="copy of"):
+        mitoray.inspect(tmp_path)
+
+
+def test_class_folders_are_patches(patches):
+    summary = mitoray.inspect(patches)
+    assert (summary.patches, summary.cases, summary.mitoses, summary.lookalikes) == (84, 6, 36, 48)
+
+
+def test_folders_with_other_positive_labels_need_the_configuration(tmp_path, fields):
+    other = write_patches(tmp_path, [0], ("atypical", "normal"))
+    (other / "dataset.yaml").write_text("mpp: 0.25\npositive: [atypical]\nnegative: [normal]")
+    with pytest.raises(MitorayError, match=r"positive labels .* differ"):
+        mitoray.inspect([fields, other])
+    settled = Folder(path=other, positive=("normal", "atypical"), negative=())
+    data = read_dataset([settled, Folder(path=fields)])
+    assert data.positive == ("mitosis",)
+    assert data.mitoses == mitoray.inspect(fields).mitoses + 14
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abcdefgh"), st.integers(0, 9)), min_size=1),
+    st.integers(2, 6),
+    st.integers(0, 99),
+)
+def test_each_case_is_in_one_fold_and_each_fold_has_a_mitosis(images, count, seed):
+    cases, mitoses = zip(*images, strict=True)
+    folds = balanced_folds(cases, mitoses, count, seed)
+    assert sorted(case for fold in folds for case in fold) == sorted(set(cases))
+    positive = {case for case, number in images if number}
+    assert len(folds) == max(1, min(count, len(positive)))
+    assert not positive or all(fold & positive for fold in folds)
+
+
+def test_one_flag_does_not_silently_rescale_another_scanners_folder(tmp_path, fields):
+    lay_out(tmp_path, {"a.png": None, "a.csv": "x,y", "dataset.yaml": ""})
+    assert mitoray.inspect([tmp_path, fields], mpp=0.25).mpp == [0.25]
+    with pytest.raises(MitorayError, match="would apply to every folder"):
+        mitoray.inspect([tmp_path, fields], mpp=0.5)

@@ -1,0 +1,91 @@
+"""Small data and quick settings for the tests."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image as Pillow
+
+from mitoray.data.records import Sample
+from mitoray.data.synthetic import MPP, draw_field
+from mitoray.geometry.points import as_points
+
+MITORAY = [sys.executable, "-m", "mitoray"]
+TINY_BACKBONE = {"backbone.name": "test_resnet", "backbone.weights": "random"}
+QUICK = TINY_BACKBONE | {
+    "segmenter.encoder": "test_resnet",
+    "segmenter.weights": "random",
+    "segmenter.channels": 16,
+    "segmenter.steps": 120,
+    "segmenter.batch_size": 16,
+    "segmenter.learning_rate": 0.01,
+    "segmenter.mine_at": [0.5],
+    "search.name": "none",
+}
+
+
+def set_flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def cli(*words, **options):
+    command = [*MITORAY, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def write_image(path, size=(80, 60), seed=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(list(str(path).encode()) if seed is None else seed)
+    Pillow.fromarray(rng.integers(60, 255, (size[1], size[0], 3), np.uint8)).save(path)
+    return path
+
+
+def write_patches(folder, cases, classes=("mitosis", "nonmitosis")):
+    for case in cases:
+        pixels, *centres = draw_field(np.random.default_rng(100 + case), 448, 6)
+        padded = np.pad(pixels, ((40, 40), (40, 40), (0, 0)), mode="reflect")
+        for label, points in zip(classes, centres, strict=False):
+            (folder / label).mkdir(parents=True, exist_ok=True)
+            for x, y in points:
+                patch = Pillow.fromarray(padded[y : y + 80, x : x + 80])
+                patch.save(folder / label / f"p{case}_{x}_{y}.png")
+    (folder / "dataset.yaml").write_text(f"mpp: {MPP}\ncase: '^([^_]+)_'\n")
+    return folder
+
+
+def sample(name="a", case="c", mitoses=(), patch=False):
+    lookalikes = as_points([(5, 5)] if patch and not len(mitoses) else ())
+    return Sample(Path(name), name, case, 1.0, (100, 100), as_points(mitoses), lookalikes, patch)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return result
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def socket_hosts(processes):
+    """Every address that the processes listen on or talk to."""
+    hosts = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for socket in process.net_connections("inet"):
+                hosts |= {
+                    end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end
+                }
+    return hosts

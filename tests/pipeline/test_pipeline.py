@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image as Pillow
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.data.images import Image, read_image
+from mitoray.geometry.points import as_points, nearest_distance
+from mitoray.pipeline.hotspot import find_hotspot, tissue_mm2
+from mitoray.pipeline.networks import open_in_torch
+
+
+def places(result):
+    return as_points([(detection.x, detection.y) for detection in result.detections])
+
+
+def test_a_path_its_bytes_and_its_pixels_give_one_answer_from_a_moved_bundle(run, field, tmp_path):
+    expected = mitoray.load(run).detect(field, 0.25)
+    assert expected.count > 0
+    model = mitoray.load(shutil.copytree(run / "bundle", tmp_path / "elsewhere"))
+    assert model.detect(field.read_bytes(), 0.25) == expected
+    assert model.detect(np.asarray(Pillow.open(field)), 0.25) == expected
+
+
+def test_coordinates_are_in_the_pixels_of_the_input(run, field):
+    model, image = mitoray.load(run), read_image(field, 0.25)
+    finer = places(model.detect(image.at(0.125).pixels, 0.125))
+    assert nearest_distance(2 * places(model.detect(field, 0.25))[:1], finer) < 4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 300), (500, 500)])
+def test_glass_of_any_size_holds_nothing(run, size):
+    result = mitoray.load(run).detect(np.full((*size, 3), 245, np.uint8), 0.25)
+    assert (result.count, result.tissue_mm2, result.hotspot) == (0, 0, None)
+
+
+def test_the_torch_weights_that_a_gpu_uses_give_the_same_detections(run, field, monkeypatch):
+    expected = mitoray.load(run).detect(field, 0.25)
+    monkeypatch.setattr(
+        "mitoray.pipeline.pipeline.open_network",
+        lambda shape, files, read, device: open_in_torch(shape, read(files.safetensors), "cpu"),
+    )
+    assert places(mitoray.load(run).detect(field, 0.25)) == pytest.approx(places(expected), abs=0.2)
+
+
+def test_a_damaged_or_newer_bundle_is_refused(own_run):
+    next(own_run.glob("bundle/xgboost-*")).write_bytes(b"half")
+    with pytest.raises(MitorayError, match=r"xgboost-.*damaged"):
+        mitoray.load(own_run)
+    path = own_run / "bundle/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(MitorayError, match="newer mitoray"):
+        mitoray.load(own_run)
+
+
+def test_results_never_overwrite_each_other_or_the_users_files(run, unseen, tmp_path):
+    sources = [tmp_path / "a/x.png", tmp_path / "b/x.png"]
+    for index, source in enumerate(sources):
+        source.parent.mkdir()
+        shutil.copy(unseen / f"case07/case07_{index}.png", source)
+    for source in sources * 2:
+        mitoray.detect(run, source, out=tmp_path / "out", mpp=0.25)
+    images = [json.loads(path.read_text())["image"] for path in tmp_path.glob("out/*.json")]
+    assert sorted(images) == list(map(str, sources))
+    (tmp_path / "a/x.csv").write_text("x,y\n1,2\n")
+    mitoray.detect(run, sources[0], out=tmp_path / "a", mpp=0.25)
+    assert (tmp_path / "a/x.csv").read_text() == "x,y\n1,2\n"
+    assert mitoray.inspect(tmp_path / "a", mpp=0.25).mitoses == 1
+
+
+def test_each_kind_of_model_classifies_and_only_a_detector_detects(
+    run, patch_run, unseen_patches, field
+):
+    for model in run, patch_run:
+        results = mitoray.classify(model, unseen_patches).results
+        right = [r.positive == (path.parent.name == "mitosis") for path, r in results.items()]
+        assert len(right) == 42
+        assert np.mean(right) > 0.75
+    with pytest.raises(MitorayError, match="patches alone"):
+        mitoray.load(patch_run).detect(field, 0.25)
+    with pytest.raises(MitorayError, match="a field, not a patch"):
+        mitoray.load(patch_run).classify(field, 0.5)
+
+
+def test_tissue_is_what_is_not_glass():
+    pixels = np.full((2000, 2000, 3), 240, np.uint8)
+    pixels[:, :500] = (230, 170, 200)
+    assert tissue_mm2(Image(pixels, 0.5)) == pytest.approx(0.25, abs=0.01)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 2000)), max_size=15).map(as_points))
+def test_no_window_holds_more_than_the_hotspot(points):
+    spot = find_hotspot(points, np.array([3000.0, 2000.0]), 1.0)
+
+    def count(corner, slack=0.0):
+        return ((points >= corner - slack) & (points <= corner + 1414.2 + slack)).all(axis=1).sum()
+
+    assert count(np.array([spot.x, spot.y]), slack=0.2) == spot.count
+    corners = np.random.default_rng(0).random((200, 2)) * (1585, 585)
+    assert max(map(count, corners)) <= spot.count

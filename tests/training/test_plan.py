@@ -1,0 +1,91 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mitoray import MitorayError
+from mitoray.data.records import Dataset
+from mitoray.data.synthetic import write_fields
+from mitoray.training.config import merged, read_config_file, resolve, with_folders
+from mitoray.training.folds import plan_folds
+from mitoray.training.plan import make_plan
+from tests.helpers import sample, write_patches
+
+
+def plan(*data, test=(), **values):
+    return make_plan(with_folders(with_folders(values, "data", data), "test", test))
+
+
+def test_ten_cases_spare_some_that_no_stage_sees_not_even_as_patches(tmp_path):
+    write_fields(tmp_path / "fields", range(10), fields=1, side_px=192)
+    made = plan(tmp_path / "fields")
+    assert len(made.test.cases) == 2
+    assert not set(made.test.cases) & set(made.training.cases)
+    extra = write_patches(tmp_path / "patches", [1])
+    for path in list(extra.glob("*/*.png")):
+        path.rename(path.with_name(f"{made.test.cases[0]}_{path.name}"))
+    assert plan(tmp_path / "fields", extra).segmenter_key == made.segmenter_key
+    assert not plan(tmp_path / "fields", holdout=0).test.samples
+
+
+def test_test_data_may_share_no_case_or_image_with_training(fields, tmp_path):
+    shutil.copytree(fields / "case01", tmp_path / "renamed")
+    with pytest.raises(MitorayError, match="it is in the training data too"):
+        plan(fields, test=tmp_path, mpp=0.25)
+
+
+def test_patches_of_one_class_train_only_the_segmenter(fields, patches, tmp_path):
+    assert len(plan(fields, patches).examples) == 12 + 84
+    made = plan(fields, write_patches(tmp_path, [0], ["mitosis"]))
+    assert (len(made.training.samples), len(made.examples)) == (18, 12)
+    with pytest.raises(MitorayError, match="positive patches only"):
+        plan(tmp_path)
+
+
+def test_cases_that_score_a_trial_are_unseen_by_the_finetuning(patches):
+    made = plan(patches, finetune={"epochs": 1})
+    tuned_on = {patch.case for patch in made.finetuning_samples}
+    scoring = set().union(*made.folds.groups)
+    assert scoring
+    assert tuned_on == set(made.training.cases) - scoring
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcde"), st.booleans()), min_size=1), st.integers(0, 1))
+def test_every_fold_of_patches_and_its_rest_hold_both_classes(rows, epochs):
+    samples = [
+        sample(str(i), case, [(5, 5)] * hit, patch=True) for i, (case, hit) in enumerate(rows)
+    ]
+    folds = plan_folds(Dataset(tuple(samples), ()), resolve({"finetune": {"epochs": epochs}}))
+    for index in range(len(folds.groups)):
+        assert len({(folds.holds(index, s), len(s.mitoses_um)) for s in samples}) == 4
+
+
+def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
+    (tmp_path / "lab").mkdir()
+    file = tmp_path / "config.yaml"
+    file.write_text(
+        "preset: mnsc\ndata: [lab]\nsearch:\n  trials: 5\nsegmenter.learning_rate: 1e-3"
+    )
+    config = resolve(merged(read_config_file(file), {"search.name": "random"}))
+    assert (config.search.name, config.search.trials, config.classifier.name) == (
+        "random",
+        5,
+        "dbn",
+    )
+    assert (config.data[0].path, config.segmenter.learning_rate) == (tmp_path / "lab", 0.001)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"segmenter.step": 5}, "unknown key 'segmenter.step'. Did you mean 'steps'"),
+        ({"data": [{"path": "a", "mmp": 1}]}, "unknown key 'data.0.mmp'"),
+        ({"search.name": "tpe"}, "'search.name' cannot be 'tpe'.*'ahba'"),
+        ({"preset": "best"}, "no preset 'best'"),
+        ({"backbone.neck": True}, "needs finetune.epochs"),
+    ],
+)
+def test_a_wrong_setting_is_named(values, cause):
+    with pytest.raises(MitorayError, match=cause):
+        resolve(merged({}, values))

@@ -1,0 +1,131 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.data.synthetic import write_fields
+from mitoray.pipeline.bundle import open_bundle
+from mitoray.search.trials import Trial
+from mitoray.training.journal import Journal
+from mitoray.training.run import Run
+from mitoray.training.selection import winner
+from tests.helpers import QUICK, TINY_BACKBONE, write_patches
+
+
+def journal(folder):
+    run = Run(folder)
+    return Journal(run.stage("search", run.record().study))
+
+
+def stamps(folder, pattern):
+    return {path: path.stat().st_mtime_ns for path in folder.glob(pattern)}
+
+
+def test_a_run_learns_and_its_stored_figure_is_what_evaluate_gives(own_run, unseen):
+    status, evaluation = mitoray.status(own_run), mitoray.evaluate(own_run, unseen)
+    assert all(status.stages.values())
+    assert [trial.searcher for trial in journal(own_run).trials].count("ahba") == 7
+    assert (status.trials, status.failed_trials) == (8, 0)
+    assert evaluation.f1 > 0.8
+    assert evaluation.model_copy(update={"report": None}) == status.quality
+
+
+def test_evaluate_says_when_it_is_given_training_data(own_run, fields):
+    evaluation = mitoray.evaluate(own_run, fields)
+    assert evaluation.seen_in_training == 12
+    assert "inflated" in evaluation.notes[0]
+
+
+def test_the_stored_configuration_repeats_the_run_without_work(own_run):
+    before = stamps(own_run, "[bfs]*/**/*.*")
+    mitoray.train(config=own_run / "config.yaml", out=own_run)
+    assert stamps(own_run, "[bfs]*/**/*.*") == before
+
+
+def test_a_changed_label_retrains_and_a_changed_image_is_embedded_again(patches, tmp_path):
+    data, out = shutil.copytree(patches, tmp_path / "data"), tmp_path / "run"
+
+    def train():
+        status = mitoray.train(
+            data, out=out, set=TINY_BACKBONE, searcher="none", classifier="xgboost"
+        )
+        return status.model, len(stamps(out, "features/*/*"))
+
+    first = train()
+    patch = min(data.glob("mitosis/*"))
+    patch = patch.rename(data / "nonmitosis" / patch.name)
+    relabelled = train()
+    shutil.copy(min(write_patches(tmp_path / "new", [50]).glob("mitosis/*")), patch)
+    repainted = train()
+    assert len({first[0], relabelled[0], repainted[0]}) == 3
+    assert (first[1], relabelled[1], repainted[1]) == (84, 84, 85)
+
+
+def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(patches, tmp_path):
+    data, out = shutil.copytree(patches, tmp_path / "data"), tmp_path / "run"
+    stunted = {"classifier.xgboost": {"trees": 1, "max_depth": 1, "colsample_bytree": 0.01}}
+    options = {"set": TINY_BACKBONE | stunted, "searcher": "none", "classifier": "xgboost"}
+    weak = mitoray.train(data, out=out, **options)
+    data.rename(tmp_path / "moved")
+    assert mitoray.tune(out, searcher="none").model == weak.model
+    better = mitoray.tune(out, searcher="cboa", classifier="ensemble", trials=3)
+    assert (better.trials, better.failed_trials) == (8, 0)
+    bundle = open_bundle(out)
+    assert [member.kind for member in bundle.manifest.members] == ["xgboost", "dbn"]
+    assert bundle.manifest.origin.search_score > weak.best.score
+    assert {path.name for path in bundle.folder.iterdir()} == {
+        "manifest.json",
+        *bundle.manifest.files,
+    }
+    (tmp_path / "moved").rename(data)
+    assert mitoray.train(data, out=out, **options).model == better.model
+
+
+@pytest.mark.parametrize(("images", "note"), [(3, "too few cases"), (1, "nothing could be cross")])
+def test_one_case_trains_and_says_what_its_score_is_worth(tmp_path, images, note):
+    write_fields(tmp_path / "data", [1], images, side_px=384)
+    status = mitoray.train(
+        tmp_path / "data", out=tmp_path / "run", set=QUICK | {"segmenter.steps": 50}
+    )
+    assert status.quality is None
+    assert note in status.notes[0]
+    assert "no figure for this model's quality" in status.report.read_text().replace("&#39;", "'")
+    assert mitoray.load(status.run).detect(tmp_path / "data/case01/case01_0.png", 0.25).count > 0
+
+
+def test_ahbatl_trains_on_fields_with_extra_patches(fields, unseen, patches, tmp_path):
+    settings = QUICK | {"finetune.epochs": 2, "segmenter.batch_size": 8}
+    status = mitoray.train(
+        [fields, patches], test=unseen, out=tmp_path, preset="ahbatl", set=settings
+    )
+    manifest = open_bundle(tmp_path).manifest
+    assert (manifest.segmenter.shape.name, len(manifest.origin.images)) == ("pspnet", 12 + 84)
+    assert status.quality.average_precision > 0.7
+
+
+def test_mnsc_trains_xception_with_its_neck_on_patches(patches, unseen_patches, tmp_path):
+    settings = {"backbone.weights": "random", "finetune.epochs": 2, "backbone.orientations": 1}
+    status = mitoray.train(
+        patches, test=unseen_patches, out=tmp_path, preset="mnsc", set=settings, searcher="none"
+    )
+    manifest = open_bundle(tmp_path).manifest
+    assert manifest.backbone.shape.name.startswith("legacy_xception")
+    assert (manifest.backbone.shape.neck, manifest.members[0].kind) == (True, "dbn")
+    assert status.quality.auc > 0.7
+
+
+def test_two_commands_cannot_share_a_run(own_run):
+    with Run(own_run).locked(), pytest.raises(MitorayError, match="in use"):
+        mitoray.tune(own_run)
+
+
+def test_a_winner_must_beat_the_untuned_trial_by_more_than_noise():
+    def trial(*scores):
+        common = {"number": 1, "classifier": "dbn", "searcher": "", "parameters": {}, "seconds": 0}
+        return Trial(**common, score=np.mean(scores), fold_scores=scores)
+
+    untuned, lucky, steady = trial(0.5, 0.6, 0.7), trial(0.8, 0.55, 0.65), trial(0.52, 0.63, 0.72)
+    assert winner(untuned, [lucky]) is untuned
+    assert winner(untuned, [lucky, steady]) is steady
