@@ -54,7 +54,7 @@ def classify(
 def _inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
     """Each image with its resolution: `mpp`, or that of the data folder it lies in."""
     stated = cache(nearest_mpp)
-    inputs = {}
+    inputs: dict[Path, float | None] = {}
     for path in as_paths(given):
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder. Check the path.")

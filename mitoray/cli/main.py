@@ -167,6 +167,7 @@ def _finish(batch: "Batch[Any]", output: str) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so clean-up runs
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="mitoray")
     except MitorayError as error:

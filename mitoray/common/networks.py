@@ -57,7 +57,7 @@ def descent(
 
 
 def torch_runner(network: nn.Module, device: str) -> Runner:
-    network.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(device).to(memory_format=torch.channels_last)
 
     def run(pixels: np.ndarray) -> np.ndarray:
         network.eval()

@@ -97,7 +97,8 @@ def check_patch_size(size_um: np.ndarray, name: object) -> None:
 
 def find_files(folder: Path) -> list[Path]:
     """Every file below `folder` in a stable order, through links, without hidden ones."""
-    files, seen, pending = [], set(), [folder]
+    files: list[Path] = []
+    seen, pending = set(), [folder]
     while pending:
         here = pending.pop()
         if here.resolve() in seen:

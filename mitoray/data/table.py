@@ -8,6 +8,8 @@ from pathlib import Path
 
 from mitoray.common.errors import MitorayError
 from mitoray.common.files import read_text
+from mitoray.data.labels import Vocabulary, plain
+from mitoray.data.numerals import Numerals
 from mitoray.data.records import Mark
 
 _COLUMNS = {
@@ -17,8 +19,6 @@ _COLUMNS = {
     "image": ("image", "file", "filename", "imagename"),
     "probability": ("probability",),
 }
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 Row = tuple[int, list[str]]
 
@@ -48,6 +48,8 @@ def read_table(path: Path) -> Table:
             f"{path}: holds a model's detections, not annotations. Move it away or, once it is"
             " reviewed, delete its probability column."
         )
+    if "label" not in columns:
+        _refuse_hidden_labels(path, header, rows)
     records = []
     for line, cells in rows:
         if any(cells[len(header) :]):
@@ -57,16 +59,28 @@ def read_table(path: Path) -> Table:
             )
         cells += [""] * (len(header) - len(cells))
         records.append((line, {role: cells[found[0]] for role, found in columns.items()}))
-    decimal_marks = _decimal_marks([row[axis] for _, row in records for axis in "xy"], delimiter)
+    numerals = Numerals((row[axis] for _, row in records for axis in "xy"), delimiter == ",")
     marks: dict[str | None, list[Mark]] = {} if "image" in columns else {None: []}
     for line, row in records:
         if row.get("image") == "":
             raise MitorayError(f"{path}, line {line}: names no image. Fill in the image column.")
         of_image = marks.setdefault(row.get("image"), [])
         if row["x"] or row["y"] or "image" not in row:
-            x, y = (_number(row[axis], decimal_marks, f"{path}, line {line}") for axis in "xy")
+            x, y = (numerals.read(row[axis], f"{path}, line {line}") for axis in "xy")
             of_image.append(Mark(x, y, row.get("label")))
     return Table(marks)
+
+
+def _refuse_hidden_labels(path: Path, header: list[str], rows: list[Row]) -> None:
+    """Without a label column every mark is a mitosis, which would take in the look-alikes."""
+    negative = Vocabulary(None, None).negative
+    for _, cells in rows:
+        for name, cell in zip(header, cells, strict=False):
+            if plain(cell) in negative:
+                raise MitorayError(
+                    f"{path}: the column '{name}' holds the label '{cell}'."
+                    " Name it 'label', or delete it if every row is a mitosis."
+                )
 
 
 def _columns(header: list[str]) -> dict[str, list[int]]:
@@ -94,22 +108,3 @@ def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
         f"{path}: has no header that names the columns x and y. Start it with 'x,y' or"
         " 'x,y,label'; the header alone marks an image as free of mitoses."
     )
-
-
-def _decimal_marks(cells: list[str], delimiter: str) -> set[str]:
-    """The marks that this file shows to be decimal, which settles a cell such as 1,234."""
-    clear = "".join(cell for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell))
-    return (set(clear) & set(".,")) | ({"."} if delimiter == "," else set())
-
-
-def _number(cell: str, decimal_marks: set[str], place: str) -> float:
-    if not _NUMBER.fullmatch(cell):
-        raise MitorayError(
-            f"{place}: '{cell}' is not a coordinate. Write x and y as plain numbers."
-        )
-    if _MAYBE_THOUSANDS.fullmatch(cell) and cell[-4] not in decimal_marks:
-        raise MitorayError(
-            f"{place}: '{cell}' could have decimals or thousands."
-            " Save it without a thousands separator, or with another number of decimals."
-        )
-    return float(cell.replace(",", "."))

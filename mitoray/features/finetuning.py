@@ -33,7 +33,7 @@ def finetune(
     rng = np.random.default_rng(seed)
     head = nn.Sequential(nn.Dropout(settings.dropout), nn.Linear(network.width, 1))
     model = nn.Sequential(network, head).train()
-    model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device).to(memory_format=torch.channels_last)
     steps = settings.epochs * math.ceil(len(labels) / settings.batch_size)
     optimiser = OPTIMISERS[settings.optimiser](model.parameters(), settings.learning_rate)
     descend = descent(optimiser, steps, device)

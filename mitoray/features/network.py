@@ -30,9 +30,15 @@ class BackboneNetwork(nn.Module):
         expected = self.body.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
         self.channels_last = getattr(self.body, "output_fmt", None) == "NHWC"
-        with torch.no_grad():
-            side = self.shape.patch_px
-            maps = self.eval()._maps(torch.zeros(1, side, side, 3))
+        side = self.shape.patch_px
+        try:
+            with torch.no_grad():
+                maps = self.eval()._maps(torch.zeros(1, side, side, 3))
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"'{wanted.name}' cannot take patches of {side} px ({error}). Set backbone.patch_px"
+                " to the size that it was made for."
+            ) from None
         shares = [um / (side * self.shape.mpp) for um in self.shape.pool_um]
         self.pools = nn.ModuleList(CentrePool(level.shape[-1], shares) for level in maps)
         self.neck = _neck(maps[-1].shape[1]) if self.shape.neck else None

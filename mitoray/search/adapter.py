@@ -25,6 +25,8 @@ class SwarmSearch(Searcher):
     """
 
     algorithm: type[Swarm] = RandomSearch
+    _metric: str | None
+    _mode: str | None
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ class SegmenterShape(Settings):
     """What it takes to build the network again from its weights."""
 
     name: Literal["unet", "pspnet"] = "unet"
-    encoder: str = "mobilenetv3_large_100.ra_in1k"
+    encoder: str = Field("mobilenetv3_large_100.ra_in1k", pattern=r"^[\w.]+$")
     channels: int = Field(48, ge=4)
     mpp: float = Field(0.5, ge=0.2, le=1.1)
 

@@ -53,7 +53,7 @@ class Backend:
 
 
 def _backend() -> Backend:
-    return serve.get_replica_context().servable_object  # type: ignore[return-value]
+    return serve.get_replica_context().servable_object
 
 
 def _refusal(status: int, detail: str) -> Response:

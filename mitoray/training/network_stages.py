@@ -88,7 +88,7 @@ def _store(
     else:
         role, contents = "backbone", export(network, shape.patch_px, any_size=False)
     names = {kind: file_name(role, content, f".{kind}") for kind, content in contents.items()}
-    notes = NetworkNotes(shape=shape, files=NetworkFiles(**names), curve=curve)  # type: ignore[type-var]
+    notes = NetworkNotes(shape=shape, files=NetworkFiles(**names), curve=curve)
     with new_folder(folder) as draft:
         for kind, name in names.items():
             (draft / name).write_bytes(contents[kind])

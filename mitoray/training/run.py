@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import filelock
 import yaml
@@ -40,7 +40,8 @@ class StoredSample(BaseModel):
 
     def sample(self) -> Sample:
         marks = {name: as_points(getattr(self, name)) for name in ("mitoses_um", "lookalikes_um")}
-        return Sample(**dict(self) | marks)
+        values: dict[str, Any] = dict(self) | marks
+        return Sample(**values)
 
 
 class Tuning(BaseModel):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from mitoray.common.numbers import sigmoid
 from mitoray.pipeline.manifest import Decision
-from mitoray.pipeline.scoring import probability
 from mitoray.search.trials import Trial
 from mitoray.training.journal import Journal
 from mitoray.training.study import Study
@@ -40,7 +40,7 @@ def choose(study: Study, journal: Journal, members: list[Trial]) -> Choice:
     slope, intercept = _platt(scores[rows], study.labels[rows])
     measure = "balanced_accuracy" if study.patches_only else "f1"
     cut = study.ranking(scores, study.folds).plateau_middle(measure)
-    threshold = probability(np.array(cut), Decision(slope=slope, intercept=intercept, threshold=0))
+    threshold = float(sigmoid(slope * cut + intercept))
     return Choice(members, score, Decision(slope=slope, intercept=intercept, threshold=threshold))
 
 

@@ -27,8 +27,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
     assert read(tmp_path, text) == {None: [Mark(10.5, 20, "mitosis")]}
 
 
-def test_another_cell_settles_the_decimal_mark(tmp_path):
-    assert read(tmp_path, "x;y\n1,234;5,5\n")[None] == [Mark(1.234, 5.5, None)]
+@pytest.mark.parametrize(
+    ("row", "x"),
+    [
+        ("1,234;5,5", 1.234),
+        ("1.234;5,5", 1234),
+        ("1,234;5.5", 1234),
+        ("1.234,25;5,5", 1234.25),
+        ("1,234.25;5.5", 1234.25),
+        ("1\xa0234,25;5,5", 1234.25),
+    ],
+)
+def test_other_cells_settle_the_decimal_mark(tmp_path, row, x):
+    assert read(tmp_path, f"x;y\n{row}\n")[None] == [Mark(x, 5.5, None)]
 
 
 def test_a_row_without_coordinates_marks_an_image_as_empty(tmp_path):
@@ -47,6 +58,7 @@ def test_a_row_without_coordinates_marks_an_image_as_empty(tmp_path):
         ("x,y\nnan,2\n", "not a coordinate"),
         ("x,y\n1\n", "not a coordinate"),
         ("x,y,x\n1,2,3\n", "could both be"),
+        ("x,y,what\n1,2,Hard negative\n", "column 'what' holds the label"),
         ("image,x,y\n,1,2\n", "names no image"),
         ("x,y,probability\n1,2,0.9\n", "a model's detections"),
         ("x,y\n1,2\n".encode("utf-16"), "UTF-8"),
