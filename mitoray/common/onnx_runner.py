@@ -1,5 +1,6 @@
 """A network as a function on arrays, run by ONNX Runtime on the CPU."""
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -11,8 +12,12 @@ Runner = Callable[[np.ndarray], np.ndarray]
 
 
 def onnx_runner(graph: bytes) -> Runner:
+    # ONNX Runtime reports to Microsoft by default. The variable counts only before its import,
+    # which the caller may have made already.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cpu_count()
     # Two networks take turns on the same cores, so an idle one must not spin.

@@ -107,7 +107,8 @@ def figures(
     intervals = {
         name: np.nanquantile(values[1:], (0.025, 0.975)).tolist()
         for name, values in drawn.items()
-        if len(set(units)) > 1 and not np.isnan(values[0])
+        # Draws that all agree, as those of one image do, would claim a certainty that is not there.
+        if not np.isnan(values[0]) and np.nanmax(values) > np.nanmin(values)
     }
     totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
     return {**totals, **{name: float(v[0]) for name, v in drawn.items()}, "intervals": intervals}

@@ -31,10 +31,11 @@ def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     assert (summary["images"], summary["cases"], summary["area_mm2"]) == (12, 4, 0.1106)
     scores = json.loads(cli("evaluate", own_run, unseen, "--json").stdout)
     assert scores["f1"] == 2 * scores["tp"] / (2 * scores["tp"] + scores["fp"] + scores["fn"])
-    assert {"precision", "recall", "average_precision"} <= scores["intervals"].keys()
+    assert {"precision", "recall", "average_precision", "intervals"} <= scores.keys()
     assert [row["case"] for row in scores["cases"]] == ["case07", "case08"]
     scores = json.loads(cli("evaluate", own_run, unseen_patches, "--json").stdout)
-    assert {"balanced_accuracy", "recall", "auc", "mcc"} <= scores["intervals"].keys()
+    assert {"balanced_accuracy", "recall", "auc", "mcc", "intervals"} <= scores.keys()
+    assert scores["auc"] > 0.8
     assert json.loads(cli("status", own_run, "--json").stdout)["trials"] == 8
     assert len(json.loads(cli("classify", own_run, unseen_patches, "--json").stdout)) == 42
 
@@ -91,3 +92,13 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     assert float(lines[1].rpartition(" ")[2]) > 0.8
     assert f"found {lines[2].split()[1]} in the same field" in lines[3]
     assert "synthetic tissue" in (tmp_path / "work/mitoray-demo/report.html").read_text()
+
+
+def test_onnx_runtime_starts_no_telemetry(run, field, tmp_path):
+    """With telemetry on, it stores a device identifier and a queue of events in the home folder."""
+    home = tmp_path / "home"
+    home.mkdir()
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    result = cli("detect", run, field, "--out", tmp_path / "out", env=kept | {"HOME": str(home)})
+    assert result.returncode == 0
+    assert not list(home.rglob("Microsoft"))

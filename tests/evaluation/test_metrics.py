@@ -84,3 +84,11 @@ def test_intervals_widen_when_whole_cases_differ():
 def test_the_threshold_lies_in_the_middle_of_the_plateau():
     ranking = Ranking(patch_outcomes([1, 1, 0, 0], [9, 8, 2, 1]))
     assert ranking.plateau_middle("f1") == 5
+
+
+def test_a_few_perfect_patches_get_no_interval_of_zero_width():
+    perfect = figures(patch_outcomes([1, 0], [1, 0]), 0.5, range(2), ranked=True)
+    assert (perfect["balanced_accuracy"], perfect["intervals"]) == (1, {})
+    mixed = figures(patch_outcomes([1, 0, 1, 0] * 5, [3, 2, 1, 0] * 5), 1.5, range(20), ranked=True)
+    for name in ("balanced_accuracy", "recall", "auc", "mcc", "average_precision"):
+        assert mixed["intervals"][name][0] < mixed[name] < mixed["intervals"][name][1]

@@ -1,4 +1,6 @@
 import shutil
+import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,3 +131,13 @@ def test_a_winner_must_beat_the_untuned_trial_by_more_than_noise():
     untuned, lucky, steady = trial(0.5, 0.6, 0.7), trial(0.8, 0.55, 0.65), trial(0.52, 0.63, 0.72)
     assert winner(untuned, [lucky]) is untuned
     assert winner(untuned, [lucky, steady]) is steady
+
+
+def test_the_papers_literal_settings_in_the_docs_train(patches, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    file = tmp_path / "literal.yaml"
+    file.write_text(textwrap.dedent(manual.split("literal settings are:\n\n")[1].split("\n\n")[0]))
+    quick = TINY_BACKBONE | {"finetune.epochs": 1}
+    mitoray.train(patches, out=tmp_path / "run", config=file, set=quick, searcher="none")
+    shape = open_bundle(tmp_path / "run").manifest.backbone.shape
+    assert (shape.layers, shape.patch_px) == ((4,), 224)
