@@ -10,7 +10,7 @@ from mitoray.data.splits import case_folds
 
 VARIANTS = {
     "default": {},
-    "fine-tuned": {"finetune.epochs": 4, "backbone.orientations": 4, "search.name": "none"},
+    "fine-tuned": {"finetune.epochs": 6, "backbone.orientations": 4, "search.name": "none"},
 }
 
 

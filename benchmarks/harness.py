@@ -42,7 +42,8 @@ def timed(*words: object) -> Row:
         with suppress(psutil.NoSuchProcess):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_info().rss for member in family))
-        time.sleep(0.5)
+        with suppress(psutil.TimeoutExpired):
+            process.wait(0.5)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, words)
     return {"seconds": time.monotonic() - started, "gib": peak / 2**30}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mitoray.cluster.embedded import embedded_ray, is_embedded
+from mitoray.cluster.embedded import embedded_ray
 from mitoray.common.errors import UsageError
 from mitoray.common.progress import notice
 from mitoray.pipeline.bundle import open_bundle
@@ -29,18 +29,15 @@ def service(model: str | Path, host: str = "127.0.0.1", port: int = 8000) -> Ite
     with embedded_ray():
         from ray import serve as ray_serve
 
-        from mitoray.serving.deployments import build_app
+        from mitoray.serving.deployments import APP_NAME, build_app, remove_app
 
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         try:
             ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-            ray_serve.run(build_app(bundle, token), name="mitoray", logging_config=quiet)
+            ray_serve.run(build_app(bundle, token), name=APP_NAME, logging_config=quiet)
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
-            if is_embedded():
-                ray_serve.shutdown()
-            else:  # the caller's own Ray may serve other applications
-                ray_serve.delete("mitoray")
+            remove_app()
 
 
 def serve(model: str | Path, host: str = "127.0.0.1", port: int = 8000) -> None:

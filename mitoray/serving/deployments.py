@@ -3,6 +3,7 @@
 from typing import Any
 
 from ray import serve
+from ray.serve import context
 from ray.serve.handle import DeploymentHandle
 
 from mitoray.cluster.embedded import is_embedded
@@ -13,6 +14,8 @@ from mitoray.pipeline.bundle import Bundle
 from mitoray.pipeline.pipeline import Pipeline, Proposal
 from mitoray.pipeline.results import Classification, Detections
 from mitoray.serving.http import Backend, ModelInfo, build_api
+
+APP_NAME = "mitoray"
 
 
 def _stay_on_loopback() -> None:
@@ -93,3 +96,13 @@ def build_app(bundle: Bundle, token: str | None) -> Any:
         ModelInfo.of(bundle.manifest),
         token,
     )
+
+
+def remove_app() -> None:
+    """Lets open requests finish. `serve.shutdown` would end the caller's other applications too."""
+    client = context._get_global_client(raise_if_no_controller_running=False)
+    if client:
+        serve.delete(APP_NAME)
+        if is_embedded():  # Serve would take this client for that of the next embedded Ray
+            client.shutdown_cached_handles()
+            context._disconnect()

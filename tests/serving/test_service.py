@@ -98,3 +98,11 @@ def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(client, serve
     os.killpg(server.pid, signal.SIGINT)
     assert server.wait(60) == 130
     assert not running(family)
+
+
+def test_python_serves_one_model_after_another(run, patch_run, field):
+    for model, status in (run, 200), (patch_run, 422):
+        with mitoray.service(model, port=0) as url:
+            upload = {"files": {"file": field.read_bytes()}, "data": {"mpp": 0.25}}
+            answer = httpx.post(f"{url}/v1/detect", **upload, timeout=60, trust_env=False)
+        assert answer.status_code == status
