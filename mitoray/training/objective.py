@@ -8,6 +8,7 @@ import numpy as np
 
 from mitoray.classifiers.learners import Learner, learner, load_scorer
 from mitoray.classifiers.settings import Kind, Parameters
+from mitoray.common.errors import MitorayError
 from mitoray.training.study import Study
 
 
@@ -39,6 +40,8 @@ class Objective:
                 scorer = load_scorer(self.kind, model, self.threads)
                 logits[fold.predicted] = scorer(study.features[fold.predicted])
             if not np.isfinite(logits).all():
-                raise FloatingPointError("the classifier diverged")
+                raise MitorayError(
+                    f"The {self.kind} diverged. Lower classifier.{self.kind}.learning_rate."
+                )
             scores.append(study.fold_score([logits], fold))
             yield Progress(list(scores), logits, time.monotonic() - started)

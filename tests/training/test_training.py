@@ -1,6 +1,7 @@
 import shutil
 import textwrap
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -141,3 +142,29 @@ def test_the_papers_literal_settings_in_the_docs_train(patches, tmp_path):
     mitoray.train(patches, out=tmp_path / "run", config=file, set=quick, searcher="none")
     shape = open_bundle(tmp_path / "run").manifest.backbone.shape
     assert (shape.layers, shape.patch_px) == ((4,), 224)
+
+
+def test_a_failed_trial_is_recorded_and_never_becomes_the_model(patches, tmp_path):
+    settings = TINY_BACKBONE | {"classifier.dbn.learning_rate": 1e30}
+    with pytest.raises(MitorayError, match="untuned dbn trial failed"):
+        mitoray.train(patches, out=tmp_path, set=settings, classifier="dbn", trials=2)
+    status = mitoray.status(tmp_path)
+    assert (status.trials, status.failed_trials, status.model) == (2, 1, None)
+    assert any("diverged" in (trial.error or "") for trial in journal(tmp_path).trials)
+
+
+def test_a_run_interrupted_in_its_features_keeps_its_segmenter(own_run, monkeypatch):
+    before = stamps(own_run, "segmenter/*/*")
+    options = {"config": own_run / "config.yaml", "out": own_run, "searcher": "none"}
+    options["set"] = {"backbone.orientations": 2}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            "mitoray.features.embedder.Embedder.embed", Mock(side_effect=KeyboardInterrupt)
+        )
+        mitoray.train(**options)
+    stages = mitoray.status(own_run).stages
+    assert [name for name in stages if stages[name]] == ["segmenter", "backbone"]
+    with pytest.raises(MitorayError, match="not trained yet"):
+        mitoray.tune(own_run)
+    assert all(mitoray.train(**options).stages.values())
+    assert stamps(own_run, "segmenter/*/*") == before
