@@ -1,5 +1,7 @@
 """Small data and quick settings for the tests."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +37,12 @@ def set_flags(settings):
 def cli(*words, **options):
     command = [*MITORAY, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def as_in_a_terminal():
+    """For `preexec_fn`: a process group of its own, and Ctrl-C even if the tests ignore it."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def write_image(path, size=(80, 60), seed=None):

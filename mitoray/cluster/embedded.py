@@ -3,12 +3,10 @@
 import logging
 import os
 import secrets
-import signal
 import site
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,9 +14,8 @@ from pathlib import Path
 import psutil
 
 from mitoray.cluster import watchdog
+from mitoray.cluster.signals import signals_deferred
 from mitoray.common.device import cpu_count
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
@@ -87,7 +84,7 @@ def _running(home: Path) -> Iterator[None]:
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] = set()
     try:
-        with environment(daemons_home), _signals_deferred():
+        with environment(daemons_home), signals_deferred():
             try:
                 ray.init(
                     address="local",
@@ -102,7 +99,7 @@ def _running(home: Path) -> Iterator[None]:
         with _watched(home, daemons):
             yield
     finally:
-        with _signals_deferred():
+        with signals_deferred():
             started = _with_descendants(daemons)
             ray.shutdown()
             watchdog.end(started)  # workers outlive the shutdown for as long as they compute
@@ -119,23 +116,6 @@ def _watched(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
             yield
         finally:
             guard.kill()
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends, and undoes Ray's changes to the handlers."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    arrived: list[int] = []
-    handlers = {s: signal.signal(s, lambda number, _: arrived.append(number)) for s in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if arrived:
-            signal.raise_signal(arrived[0])
 
 
 def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:

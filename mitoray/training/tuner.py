@@ -11,6 +11,7 @@ from ray.tune.experiment import Trial as TuneTrial
 from mitoray.classifiers.settings import SPACES, Kind, Parameters, Range
 from mitoray.cluster.embedded import environment
 from mitoray.cluster.placement import Placement, place_trials
+from mitoray.cluster.signals import signals_deferred
 from mitoray.common.progress import bar
 from mitoray.search.adapter import SwarmSearch
 from mitoray.search.settings import SWARMS, SearchSettings
@@ -43,24 +44,30 @@ class FoldTrainable(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        progress = next(self.folds)
+        try:
+            progress = next(self.folds)
+        except Exception as error:  # a retry would fail alike; Tune retries only a dead worker
+            return {"score": np.nan, "done": True, "end": f"{type(error).__name__}: {error}"}
         done = len(progress.fold_scores) == len(self.objective.study.folds)
         score = float(np.mean(progress.fold_scores))
-        return {"score": score, "done": done, "progress": progress if done else None}
+        return {"score": score, "done": done, "end": progress if done else None}
 
 
 class _Recorder(tune.Callback):
     def __init__(self, journal: Journal, kind: Kind, label: str, untuned: Parameters) -> None:
         self.journal, self.kind, self.label, self.untuned = journal, kind, label, untuned
         self.advance = lambda: None
+        self.signals: list[int] = []
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        self._add(trial, trial.last_result["progress"])
+        self._add(trial, trial.last_result["end"])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        self._add(
-            trial, str(trial.get_pickled_error() or "its worker died").strip().split("\n")[-1]
-        )
+        self._add(trial, "its worker died")
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        if self.signals:
+            raise KeyboardInterrupt
 
     def _add(self, trial: TuneTrial, end: Progress | str) -> None:
         parameters = {name: trial.config[name] for name in SPACES[self.kind]}
@@ -109,6 +116,7 @@ def run_trials(
         tempfile.TemporaryDirectory(prefix="mitoray-tune-") as storage,
         environment(TUNE_ENVIRONMENT),
         bar(f"Tuning {kind} with {search.name}", count) as progress,
+        signals_deferred() as recorder.signals,
     ):
         recorder.advance = progress.update
         tune.Tuner(

@@ -8,7 +8,7 @@ import pytest
 
 import mitoray
 from mitoray.cluster.embedded import embedded_ray
-from tests.helpers import MITORAY, running, socket_hosts, wait_for
+from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
 
 
 def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
@@ -32,8 +32,8 @@ def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop):
-    command = [*MITORAY, "tune", own_run, "--searcher", "random", "--trials", "40"]
-    process = psutil.Popen(command, start_new_session=True, stderr=subprocess.PIPE)
+    command = [*MITORAY, "tune", own_run, "--searcher", "random", "--trials", "60"]
+    process = psutil.Popen(command, preexec_fn=as_in_a_terminal, stderr=subprocess.PIPE)
     try:
         wait_for(lambda: len(list(own_run.glob("search/*/*.json"))) > 11)
         family = process.children(recursive=True)
@@ -49,8 +49,8 @@ def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop
         assert b"Traceback" not in process.stderr.read()
     wait_for(lambda: not running(family), 20)
     kept = {path: path.read_bytes() for path in own_run.glob("search/*/*.json")}
-    assert 11 < len(kept) < 48
+    assert 11 < len(kept) < 68
     assert not mitoray.status(own_run).stages["search"]
-    status = mitoray.tune(own_run, searcher="random", trials=40)
-    assert (status.trials, status.failed_trials) == (48, 0)
+    status = mitoray.tune(own_run, searcher="random", trials=60)
+    assert (status.trials, status.failed_trials) == (68, 0)
     assert all(path.read_bytes() == content for path, content in kept.items())

@@ -11,7 +11,7 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
-from tests.helpers import MITORAY, cli, running, socket_hosts
+from tests.helpers import MITORAY, as_in_a_terminal, cli, running, socket_hosts
 
 TOKEN = "a-secret"
 
@@ -22,7 +22,7 @@ def server(run):
         [*MITORAY, "serve", run, "--port", "0"],
         stdout=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        preexec_fn=as_in_a_terminal,
         env=os.environ | {"MITORAY_TOKEN": TOKEN},
     )
     yield process
