@@ -79,6 +79,8 @@ def presets(source: Path, work: Path, mnsc_backbone: str) -> Iterator[list[str]]
 
 
 def backbones(source: Path, work: Path) -> Iterator[list[object]]:
+    untimed = {"backbone.name": "test_resnet", "backbone.weights": "random", "search.name": "none"}
+    mitoray.train(source, out=fresh(work / "warm-up"), set=untimed)  # pays for the imports
     for name in BACKBONES:
         settings = {"backbone.name": name, "search.name": "none", "classifier.name": "xgboost"}
         runs = scores(source, work, name, name, "70:30", settings)
