@@ -32,7 +32,7 @@ def evaluate(
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
         in_run = pipeline.bundle.folder != Path(model) and os.access(model, os.W_OK)
-        key = key_of(manifest.model_id, [(sample.key, sample.case) for sample in dataset.samples])
+        key = key_of(manifest.model_id, dataset.identity)
         report = Path(
             model if in_run else "", "evaluations", f"{names[0]}-{key[:8]}", "report.html"
         )

@@ -15,10 +15,15 @@ CONTAINERS = {"images", "jpegimages", "annotations", "labels"}
 Identity = tuple[str, ...]
 
 
+def subfolders(path: Path, root: Path) -> list[str]:
+    """The folders between `root` and a file, without the containers."""
+    parts = path.relative_to(root).parent.parts
+    return [part for part in parts if part.casefold() not in CONTAINERS]
+
+
 def identity(path: Path, root: Path) -> Identity:
     """What an image and its annotation file have in common."""
-    folders = (part.casefold() for part in path.relative_to(root).parent.parts)
-    return (*(part for part in folders if part not in CONTAINERS), path.stem.casefold())
+    return tuple(part.casefold() for part in (*subfolders(path, root), path.stem))
 
 
 def is_annotation(path: Path) -> bool:

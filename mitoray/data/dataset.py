@@ -11,7 +11,7 @@ from mitoray.common.device import cpu_count
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import digest_of
 from mitoray.common.progress import bar, notice
-from mitoray.data.annotations import CONTAINERS, find_annotations, identity, is_annotation
+from mitoray.data.annotations import find_annotations, identity, is_annotation, subfolders
 from mitoray.data.folders import Folder, is_settings_file
 from mitoray.data.images import (
     check_mpp,
@@ -104,7 +104,7 @@ class _FolderReader:
         if annotations:
             labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
         else:
-            labels = {self._folders(image)[0]: image.parent for image in self.images}
+            labels = {subfolders(image, self.root)[0]: image.parent for image in self.images}
         for label, source in labels.items():
             if not self.vocabulary.knows(label):
                 found = ", ".join(sorted(f"'{label}'" for label in labels if label is not None))
@@ -119,21 +119,17 @@ class _FolderReader:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _folders(self, image: Path) -> list[str]:
-        parts = image.relative_to(self.root).parent.parts
-        return [part for part in parts if part.casefold() not in CONTAINERS]
-
     def _holds_patches(self) -> bool:
         annotated = {identity(path, self.root) for path in filter(is_annotation, self.files)}
         if any(identity(image, self.root) in annotated for image in self.images):
             return False
-        folders = [self._folders(image) for image in self.images]
+        folders = [subfolders(image, self.root) for image in self.images]
         return all(folders) and any(self.vocabulary.knows(parts[0]) for parts in folders)
 
     def _sample(self, path: Path, annotation: Annotation | None) -> Sample:
         image = read_image(path, self.mpp)
         height, width = image.pixels.shape[:2]
-        folders = self._folders(path)
+        folders = subfolders(path, self.root)
         if annotation:
             _check_fit(annotation, path, (width, height))
             marks = tuple(dict.fromkeys(annotation.marks))

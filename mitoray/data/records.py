@@ -91,6 +91,11 @@ class Dataset:
     def mitoses(self) -> int:
         return sum(len(sample.mitoses_um) for sample in self.samples)
 
+    @property
+    def identity(self) -> object:
+        """What a result on this data depends on: each image's content, marks and case."""
+        return [(sample.key, sample.case) for sample in self.samples]
+
     def only(self, cases: set[str]) -> "Dataset":
         return Dataset(tuple(s for s in self.samples if s.case in cases), self.positive)
 

@@ -22,7 +22,6 @@ from mitoray.search.trials import Trial
 class RunStory:
     """What a run's report tells beyond an evaluation's."""
 
-    images: int
     mitoses: int
     curves: dict[str, Curve]
     trials: list[Trial]

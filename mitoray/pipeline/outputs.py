@@ -9,7 +9,7 @@ from mitoray.pipeline.results import Detections
 SUFFIXES = (".csv", ".geojson", ".json")
 
 
-def write_detections(result: Detections, source: Path, out: Path) -> Path:
+def write_detections(result: Detections, source: Path, out: Path) -> None:
     """Writes NAME.csv and NAME.geojson, then NAME.json, which marks them finished."""
     name = _claim_name(source, out)
     summary = out / f"{name}.json"
@@ -19,7 +19,6 @@ def write_detections(result: Detections, source: Path, out: Path) -> Path:
     write_atomically(out / f"{name}.geojson", json.dumps(_geojson(result)))
     values = {"image": str(source), **result.model_dump(exclude={"detections"})}
     write_atomically(summary, json.dumps(values, indent=1))
-    return summary
 
 
 def _claim_name(source: Path, out: Path) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from mitoray.common.numbers import sigmoid
 from mitoray.common.onnx_runner import Runner
 from mitoray.data.images import Image
 from mitoray.geometry.points import as_points, thin
@@ -67,7 +68,7 @@ def peaks(logits: np.ndarray, cell_um: float, cut: float) -> Candidates:
     rows, columns = np.nonzero((logits == highest) & (logits > cut))
     padded = np.pad(logits, 2, constant_values=-50)
     around = np.lib.stride_tricks.sliding_window_view(padded, (5, 5))[rows, columns]
-    mass = 0.5 + 0.5 * np.tanh(around.astype(np.float64) / 2)
+    mass = sigmoid(around.astype(np.float64))
     steps = np.arange(-2, 3)
     shift = np.column_stack([mass.sum(axis=1) @ steps, mass.sum(axis=2) @ steps])
     cells = np.column_stack([columns, rows]) + 0.5 + shift / mass.sum(axis=(1, 2))[:, None]

@@ -6,7 +6,6 @@ import numpy as np
 
 from mitoray.common.files import key_of
 from mitoray.common.progress import bar
-from mitoray.data.records import Sample
 from mitoray.data.views import View
 from mitoray.features.cache import ArrayCache, Arrays
 from mitoray.features.embedder import Embedder
@@ -47,9 +46,8 @@ class Extractor:
         wanted = round(self.plan.config.segmenter.candidates_per_mitosis * mitoses)
         return min(HIGHEST_CUT, float(logits[wanted])) if wanted < len(logits) else LOWEST_LOGIT
 
-    def candidates(self, source: Sample | View) -> Candidates:
+    def candidates(self, view: View) -> Candidates:
         """In the view's own coordinates."""
-        view = source if isinstance(source, View) else View(source)
         peaks = self._peaks(view)
         return peaks if view.sample.is_patch else peaks[peaks.logits > self.cut]
 

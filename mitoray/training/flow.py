@@ -153,7 +153,6 @@ class _Session:
             path = quality_path(self.run, manifest, self.plan)
             write_atomically(path, assessment.evaluation.model_dump_json(indent=1))
         story = RunStory(
-            images=len(self.plan.training.samples),
             mitoses=self.plan.training.mitoses,
             curves=CURVES.validate_json(curves_path(self.run, manifest).read_bytes()),
             trials=self.journal.trials if self.plan.folds.groups else [],

@@ -12,6 +12,7 @@ from mitoray.common.errors import UsageError
 from mitoray.common.files import new_folder
 from mitoray.common.networks import export
 from mitoray.common.progress import bar
+from mitoray.data.views import View
 from mitoray.features.finetuning import MARGIN, finetune
 from mitoray.features.network import BackboneNetwork
 from mitoray.features.settings import BackboneShape
@@ -73,7 +74,7 @@ class NetworkStages:
     ) -> tuple[np.ndarray, np.ndarray]:
         patches, labels = [], []
         for sample in bar("Cutting patches", items=self.plan.finetuning_samples):
-            points_um = extractor.candidates(sample).points_um
+            points_um = extractor.candidates(View(sample)).points_um
             side_px = 2 * round(MARGIN * shape.patch_px / 2)
             patches.append(sample.read().patches(points_um, side_px, shape.mpp))
             labels.append(label_candidates(sample, points_um))

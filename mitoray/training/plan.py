@@ -35,7 +35,7 @@ class Plan:
     @cached_property
     def recipe(self) -> str:
         settings = self.config.model_dump(include={"seed", "classifier", "search"})
-        samples = [(sample.key, sample.case) for sample in self.training.samples]
+        samples = self.training.identity
         per_mitosis = self.config.segmenter.candidates_per_mitosis
         return key_of(settings, samples, self.segmenter_key, self.backbone_key, per_mitosis)
 

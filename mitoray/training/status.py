@@ -28,7 +28,7 @@ class Status(BaseModel, frozen=True):
 
 
 def quality_path(run: Run, manifest: Manifest, plan: Plan) -> Path:
-    test = key_of([(sample.key, sample.case) for sample in plan.test.samples])
+    test = key_of(plan.test.identity)
     return run.stage("models", manifest.model_id) / f"quality-{test}.json"
 
 

@@ -95,7 +95,7 @@ def run_trials(
 ) -> None:
     """Adds `count` trials, the untuned one first if it is missing. Ray must be running."""
     first = journal.find(kind, untuned)
-    known = [first] * bool(first) + journal.finished(kind, search.label)
+    known = ([first] if first else []) + journal.finished(kind, search.label)
     searcher = SwarmSearch(
         {name: _domain(span) for name, span in SPACES[kind].items()},
         metric="score",
@@ -107,7 +107,7 @@ def run_trials(
         **search.options(),
     )
     for trial in known:
-        if trial and trial.score is not None:
+        if trial.score is not None:
             searcher.add_evaluated_point(trial.parameters, trial.score)
     placement = place_trials(count)
     trainable = tune.with_parameters(FoldTrainable, study=study, kind=kind, placement=placement)
