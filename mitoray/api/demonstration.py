@@ -9,6 +9,7 @@ from mitoray.api.runs import train
 from mitoray.api.serving import client_headers, service
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.progress import notice
+from mitoray.common.storage import is_remote
 from mitoray.data.synthetic import MPP, write_fields
 from mitoray.training.run import DEMO_DATA, Run
 from mitoray.training.status import Status
@@ -26,6 +27,8 @@ On your own annotated fields, laid out like {data}:
 def demo(out: str | Path = "mitoray-demo") -> Status:
     """Trains, tunes, detects and queries the service, and prints what each step gave."""
     run = Run(out)
+    if is_remote(run.folder):
+        raise UsageError(f"{out}: the demo runs on this machine. Give --out a local folder.")
     run.check_writable()
     if run.record_path.exists() and not run.record().synthetic:
         raise UsageError(f"{out}: is a run on real data. Give the demo another --out.")

@@ -8,6 +8,7 @@ from mitoray.api.inspection import Paths, as_paths, read_data
 from mitoray.common.errors import UsageError
 from mitoray.common.files import key_of, write_atomically
 from mitoray.common.progress import bar
+from mitoray.common.storage import as_path, is_remote, reachable
 from mitoray.data.records import Dataset
 from mitoray.evaluation.assessment import Answer, assess, check_comparable
 from mitoray.evaluation.report import render_report
@@ -23,21 +24,20 @@ def evaluate(
     By default the report goes under `evaluations/`: in the run, if `model` is one that can be
     written to, and otherwise in the working directory.
     """
-    if report and Path(report).suffix.lower() not in (".html", ".htm"):
+    if report and reachable(report).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{report}: the report is a web page. Give a name that ends in .html.")
-    pipeline = load(model)
+    pipeline, place = load(model), as_path(model)
     manifest, dataset = pipeline.manifest, read_data(data, mpp)
     check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
     assessment = assess(_answers(pipeline, dataset), manifest)
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
-        in_run = pipeline.bundle.folder != Path(model) and os.access(model, os.W_OK)
+        in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
         key = key_of(manifest.model_id, dataset.identity)
-        report = Path(
-            model if in_run else "", "evaluations", f"{names[0]}-{key[:8]}", "report.html"
-        )
-    title = f"{Path(model).resolve().name} on {', '.join(names)}"
-    write_atomically(Path(report), render_report(title, manifest, assessment))
+        home = place if in_run else Path()
+        report = home / "evaluations" / f"{names[0]}-{key[:8]}" / "report.html"
+    title = f"{place.resolve().name} on {', '.join(names)}"
+    write_atomically(as_path(report), render_report(title, manifest, assessment))
     return assessment.evaluation.model_copy(update={"report": str(report)})
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mitoray.api.inspection import Paths, as_paths
+from mitoray.cluster.jobs import lasting
+from mitoray.cluster.workers import Workers
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.progress import bar, notice
+from mitoray.common.progress import notice
+from mitoray.common.storage import reachable
 from mitoray.data.folders import nearest_mpp
 from mitoray.data.images import check_mpp, find_files, is_image
+from mitoray.pipeline.bundle import open_bundle
 from mitoray.pipeline.outputs import write_detections
-from mitoray.pipeline.pipeline import load
+from mitoray.pipeline.pipeline import Pipeline, load
 from mitoray.pipeline.results import Classification, Detections
 
 Result = TypeVar("Result")
@@ -26,21 +30,37 @@ class Batch(Generic[Result]):
     failures: dict[Path, str] = field(default_factory=dict)
 
 
+@dataclass
+class _Job:
+    """One of the pipeline's verbs on one file. A fault in the file is returned, not raised."""
+
+    pipeline: Pipeline
+    verb: Callable[[Pipeline, Path, float | None], Any]
+
+    def __call__(self, task: tuple[Path, float | None]) -> Any:
+        try:
+            return self.verb(self.pipeline, *task)
+        except MitorayError as error:
+            return error
+
+
 def detect(
-    model: str | Path, images: Paths, *, out: str | Path, mpp: float | None = None
+    model: str | Path,
+    images: Paths,
+    *,
+    out: str | Path,
+    mpp: float | None = None,
+    address: str | None = None,
 ) -> Batch[Detections]:
     """Writes NAME.csv, NAME.geojson and NAME.json into `out` for each image."""
-    if Path(out).is_file():
+    folder = lasting(reachable(out))
+    if folder.is_file():
         raise UsageError(f"{out}: is a file. Give --out a folder.")
-    inputs, pipeline = _inputs(images, mpp), load(model)
+    inputs = _inputs(images, mpp)
+    pipeline = Pipeline(open_bundle(model).in_memory()) if address else load(model)
     pipeline.require_segmenter()
-
-    def run(path: Path, resolution: float | None) -> Detections:
-        result = pipeline.detect(path, resolution)
-        write_detections(result, path, Path(out))
-        return result
-
-    return _each(inputs, run, "Detecting")
+    write = partial(write_detections, out=folder)
+    return _each("Detecting", _Job(pipeline, Pipeline.detect), inputs, address, write)
 
 
 def classify(
@@ -48,7 +68,7 @@ def classify(
 ) -> Batch[Classification]:
     """Judges the cell in the middle of each patch."""
     inputs = _inputs(patches, mpp)
-    return _each(inputs, load(model).classify, "Classifying")
+    return _each("Classifying", _Job(load(model), Pipeline.classify), inputs)
 
 
 def _inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
@@ -68,13 +88,22 @@ def _inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
 
 
 def _each(
-    inputs: dict[Path, float | None], run: Callable[[Path, float | None], Result], label: str
-) -> Batch[Result]:
-    batch: Batch[Result] = Batch()
-    for path, mpp in bar(label, items=inputs.items()):
-        try:
-            batch.results[path] = run(path, mpp)
-        except MitorayError as error:
-            batch.failures[path] = str(error)
-            notice(f"Error: {error}")
+    label: str,
+    job: _Job,
+    inputs: dict[Path, float | None],
+    address: str | None = None,
+    write: Callable[[Any, Path], None] | None = None,
+) -> Batch[Any]:
+    batch: Batch[Any] = Batch()
+    tasks = [(path.absolute() if address else path, mpp) for path, mpp in inputs.items()]
+    with Workers(address, all_gpus=False) as workers:
+        workers.check(list(inputs))
+        for path, result in zip(inputs, workers.map(label, job, tasks), strict=True):
+            if isinstance(result, MitorayError):
+                batch.failures[path] = str(result)
+                notice(f"Error: {result}")
+                continue
+            if write:
+                write(result, path)
+            batch.results[path] = result
     return batch

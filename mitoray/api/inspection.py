@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
+from mitoray.common.storage import reachable
 from mitoray.data.dataset import read_dataset
 from mitoray.data.folders import Folder
 from mitoray.data.records import Dataset
@@ -34,7 +36,8 @@ class Summary(BaseModel, frozen=True):
 
 
 def as_paths(given: Paths) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | Path) else [Path(path) for path in given]
+    listed: Any = [given] if isinstance(given, str) or hasattr(given, "iterdir") else given
+    return [reachable(path) for path in listed]
 
 
 def read_data(data: Paths, mpp: float | None) -> Dataset:

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mitoray.api.inspection import Paths
+from mitoray.cluster.jobs import lasting
+from mitoray.common.errors import UsageError
 from mitoray.common.settings import validate
+from mitoray.common.storage import reachable
 from mitoray.training.config import Config, merged, read_config_file, with_folders
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
@@ -25,17 +28,19 @@ def train(
     trials: int | None = None,
     seed: int | None = None,
     mpp: float | None = None,
+    address: str | None = None,
 ) -> Status:
     """Trains a model into the run folder `out`, or resumes it. `set` takes dotted keys."""
     run = Run(out)
+    lasting(run.folder)
     run.check_writable()
     flags = _given({"preset": preset, "seed": seed, "mpp": mpp})
-    values = read_config_file(Path(config)) if config else {}
+    values = read_config_file(reachable(config)) if config else {}
     values = merged(values, set or {}, flags, _search_flags(searcher, classifier, trials))
     plan = make_plan(with_folders(with_folders(values, "data", data), "test", test))
     from mitoray.training.flow import train_run  # after the checks: it is slow to import
 
-    train_run(run, plan)
+    train_run(run, plan, address)
     return read_status(run)
 
 
@@ -45,17 +50,27 @@ def tune(
     searcher: str | None = None,
     classifier: str | None = None,
     trials: int | None = None,
+    set: Mapping[str, Any] | None = None,
+    address: str | None = None,
 ) -> Status:
     """Runs `trials` more trials from the run's cache, and keeps the better bundle."""
-    folder = Run(run)
-    values = folder.record().config.model_dump()
+    folder, changes = Run(run), merged({}, set or {})
+    lasting(folder.folder)
+    # Resources were asked of the cluster that trained the run, which need not be this one.
+    stored = folder.record().config
+    values = stored.model_dump(exclude={"resources"})
     if values["search"]["name"] == "none":
         del values["search"]["name"]
-    values = merged(values, _search_flags(searcher, classifier, trials))
+    values = merged(values, changes, _search_flags(searcher, classifier, trials))
     settings = validate(Config, values, "Configuration")
+    if changes.keys() - {"search", "resources"} or settings.search.folds != stored.search.folds:
+        raise UsageError(
+            "'tune' keeps the run's features and folds, so it can --set only 'search' (but for"
+            " search.folds) and 'resources'. Change other settings with 'train'."
+        )
     from mitoray.training.flow import tune_run
 
-    tune_run(folder, settings.classifier, settings.search)
+    tune_run(folder, settings, address)
     return read_status(folder)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from mitoray.cluster.embedded import embedded_ray
 from mitoray.common.errors import UsageError
 from mitoray.common.progress import notice
+from mitoray.common.storage import as_path
 from mitoray.pipeline.bundle import open_bundle
 
 TOKEN_VARIABLE = "MITORAY_TOKEN"
@@ -19,9 +20,8 @@ TOKEN_VARIABLE = "MITORAY_TOKEN"
 @contextmanager
 def service(model: str | Path, host: str = "127.0.0.1", port: int = 8000) -> Iterator[str]:
     """Serves `model` during the block, and gives its URL. Port 0 takes any free port."""
-    bundle = open_bundle(Path(model).absolute())
-    for name in bundle.manifest.files:
-        bundle.read(name)
+    bundle = open_bundle(as_path(model).absolute())
+    bundle.in_memory()  # checks every file
     token = os.environ.get(TOKEN_VARIABLE) or None
     host = "127.0.0.1" if host == "localhost" else host
     port = _free_port(host, port, token)

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch.nn import functional
 
-from mitoray.classifiers.layers import class_logits, standardised
+from mitoray.classifiers.layers import Arrays, class_logits, scaling, standardised
 from mitoray.classifiers.rbm import RBM
 from mitoray.classifiers.settings import DBNParameters, Parameters
 from mitoray.common.curves import CurveRecorder
@@ -74,15 +74,20 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, targets = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y holds one class. A classifier needs at least two.")
+        return self.fit_prepared(*_prepared(X, self.device), targets, np.ones(len(y)))
+
+    def fit_prepared(
+        self, scales: Arrays, inputs: torch.Tensor, targets: np.ndarray, row_weights: np.ndarray
+    ) -> Self:
+        """On standardised rows that are on the device already, with classes numbered from 0."""
         seed = int(check_random_state(self.random_state).randint(2**31))
         generator = torch.Generator(self.device).manual_seed(seed)
-        spread = X.std(axis=0)
-        self.arrays_ = {"mean": X.mean(axis=0), "scale": np.where(spread > 1e-6, spread, 1)}
-        inputs = torch.tensor(standardised(self.arrays_, X), device=self.device)
+        self.arrays_ = dict(scales)
         layers = [(rbm.weights, rbm.hidden_bias) for rbm in self._pretrain(inputs, generator)]
-        prior = torch.tensor(np.log(np.bincount(targets) / len(y))).to(inputs)
+        prior = torch.tensor(np.log(np.bincount(targets, row_weights) / len(targets))).to(inputs)
         layers.append((self._small(len(layers[-1][1]), len(prior), generator), prior))
-        self._backpropagate(layers, inputs, torch.tensor(targets, device=self.device), generator)
+        answers = torch.tensor(targets, device=self.device), torch.tensor(row_weights).to(inputs)
+        self._backpropagate(layers, inputs, *answers, generator)
         for index, (weights, bias) in enumerate(layers):
             self.arrays_[f"weights{index}"] = weights.detach().cpu().numpy()
             self.arrays_[f"bias{index}"] = bias.detach().cpu().numpy()
@@ -123,6 +128,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         layers: list[tuple[torch.Tensor, torch.Tensor]],
         inputs: torch.Tensor,
         targets: torch.Tensor,
+        row_weights: torch.Tensor,
         generator: torch.Generator,
     ) -> None:
         parts = [part.requires_grad_() for layer in layers for part in layer]
@@ -137,7 +143,10 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
                     kept = torch.rand(x.shape, generator=generator, device=x.device) >= self.dropout
                     x = (x.sigmoid() if index else x) * kept / (1 - self.dropout)
                     x = torch.addmm(bias, x, weights)
-                loss = functional.cross_entropy(x, targets[batch], label_smoothing=SMOOTHING)
+                losses = functional.cross_entropy(
+                    x, targets[batch], reduction="none", label_smoothing=SMOOTHING
+                )
+                loss = (losses * row_weights[batch]).mean()
                 optimiser.zero_grad()
                 loss.backward()
                 optimiser.step()
@@ -146,14 +155,26 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
             self.history_.append(torch.stack(figures).mean(dim=0).tolist())
 
 
+def _prepared(features: np.ndarray, device: str) -> tuple[Arrays, torch.Tensor]:
+    scales = scaling(features)
+    return scales, torch.from_numpy(standardised(scales, features)).to(device)
+
+
 class DBNLearner:
     def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
-        self.features, self.labels, self.device = features, labels, device
+        self.rows, self.targets = _prepared(features, device), labels.astype(np.int64)
+        self.device = device
         torch.set_num_threads(threads)
 
-    def fit(self, parameters: Parameters, seed: int, curve: CurveRecorder | None = None) -> bytes:
+    def fit(
+        self,
+        parameters: Parameters,
+        weights: np.ndarray,
+        seed: int,
+        curve: CurveRecorder | None = None,
+    ) -> bytes:
         model = DBNClassifier(device=self.device, random_state=seed).set_params(**parameters)
-        model.fit(self.features, self.labels)
+        model.fit_prepared(*self.rows, self.targets, weights)
         if curve:
             for loss, accuracy in model.history_:
                 curve.add(loss, accuracy)

@@ -14,6 +14,11 @@ CLIP = 6.0
 """Standardised inputs stop here: a channel that was nearly constant in training can be far off."""
 
 
+def scaling(features: np.ndarray) -> Arrays:
+    spread = features.std(axis=0)
+    return {"mean": features.mean(axis=0), "scale": np.where(spread > 1e-6, spread, 1)}
+
+
 def standardised(arrays: Arrays, features: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip((features - arrays["mean"]) / arrays["scale"], -CLIP, CLIP))
 

@@ -5,39 +5,47 @@ from typing import Protocol
 
 import numpy as np
 
-from mitoray.classifiers.settings import Kind, Parameters
+from mitoray.classifiers.layers import layer_scorer
+from mitoray.classifiers.linear import LinearLearner, linear_scorer
+from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.curves import CurveRecorder
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 """From features (n, width) to logits (n,)."""
 
-SUFFIXES: dict[Kind, str] = {"xgboost": ".ubj", "dbn": ".safetensors"}
+SUFFIXES = {"xgboost": ".ubj", "dbn": ".safetensors", "linear": ".safetensors"}
 
 
 class Learner(Protocol):
     """Holds training rows in the form that its classifier wants, for many fits."""
 
-    def fit(self, parameters: Parameters, seed: int, curve: CurveRecorder | None = None) -> bytes:
+    def fit(
+        self,
+        parameters: Parameters,
+        weights: np.ndarray,
+        seed: int,
+        curve: CurveRecorder | None = None,
+    ) -> bytes:
         """The fitted model, as the content of its file."""
 
 
 def learner(
-    kind: Kind, features: np.ndarray, labels: np.ndarray, device: str, threads: int
+    kind: MemberKind, features: np.ndarray, labels: np.ndarray, device: str, threads: int
 ) -> Learner:
     if kind == "xgboost":
         from mitoray.classifiers.trees import TreeLearner
 
         return TreeLearner(features, labels, device, threads)
+    if kind == "linear":
+        return LinearLearner(features, labels)
     from mitoray.classifiers.dbn import DBNLearner
 
     return DBNLearner(features, labels, device, threads)
 
 
-def load_scorer(kind: Kind, model: bytes, threads: int) -> Scorer:
+def load_scorer(kind: MemberKind, model: bytes, threads: int) -> Scorer:
     if kind == "xgboost":
         from mitoray.classifiers.trees import tree_scorer
 
         return tree_scorer(model, threads)
-    from mitoray.classifiers.layers import layer_scorer
-
-    return layer_scorer(model)
+    return (linear_scorer if kind == "linear" else layer_scorer)(model)

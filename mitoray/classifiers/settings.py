@@ -8,7 +8,8 @@ from pydantic import Field
 from mitoray.common.settings import Settings
 
 Kind = Literal["xgboost", "dbn"]
-Parameters = dict[str, int | float]
+MemberKind = Literal[Kind, "linear"]
+Parameters = dict[str, int | float | str]
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class DBNParameters(Settings):
 
 SPACES: dict[Kind, dict[str, Range]] = {
     "xgboost": {
-        "trees": Range(50, 200, log=True),
-        "max_depth": Range(2, 5),
-        "learning_rate": Range(0.03, 0.3, log=True),
+        "trees": Range(50, 250, log=True),
+        "max_depth": Range(1, 6),
+        "learning_rate": Range(0.02, 0.3, log=True),
         "subsample": Range(0.3, 0.9),
-        "colsample_bytree": Range(0.03, 0.4, log=True),
+        "colsample_bytree": Range(0.02, 0.4, log=True),
         "min_child_weight": Range(0.5, 20.0, log=True),
         "reg_lambda": Range(0.5, 100.0, log=True),
     },

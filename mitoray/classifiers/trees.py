@@ -24,9 +24,16 @@ class TreeLearner:
             "nthread": threads,
         }
 
-    def fit(self, parameters: Parameters, seed: int, curve: CurveRecorder | None = None) -> bytes:
+    def fit(
+        self,
+        parameters: Parameters,
+        weights: np.ndarray,
+        seed: int,
+        curve: CurveRecorder | None = None,
+    ) -> bytes:
         chosen = dict(parameters)
         trees = int(chosen.pop("trees"))
+        self.rows.set_weight(weights)
         history: dict[str, Any] = {}
         booster = xgboost.train(
             {**self.fixed, **chosen, "seed": seed},

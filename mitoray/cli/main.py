@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,10 +21,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+# Places are strings, since a Path would fold the two slashes of a URI.
 _DATA_HELP = "Folders of annotated fields, or of class folders of patches."
-Data = Annotated[list[Path], typer.Argument(metavar="DATA...", help=_DATA_HELP)]
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A bundle or a run folder.")]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'train' made.")]
+Data = Annotated[list[str], typer.Argument(metavar="DATA...", help=_DATA_HELP)]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A bundle or a run folder.")]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A folder that 'train' made.")]
 Mpp = Annotated[float | None, typer.Option(help="Micrometres per pixel; overrules dataset.yaml.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Searcher = Annotated[
@@ -33,11 +33,18 @@ Searcher = Annotated[
 ]
 Classifier = Annotated[str | None, typer.Option(help="xgboost, dbn or ensemble.")]
 Trials = Annotated[int | None, typer.Option(help="Trials for each classifier.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in resources.workers=8."),
+]
+Address = Annotated[
+    str | None, typer.Option(metavar="RAY", help="A Ray cluster to work on: HOST:PORT, or auto.")
+]
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(help="The run folder.")] = Path("mitoray-demo"),
+    out: Annotated[str, typer.Option(help="The run folder.")] = "mitoray-demo",
 ) -> None:
     """Run the whole flow on generated tissue."""
     mitoray.demo(out)
@@ -52,22 +59,18 @@ def inspect(data: Data, mpp: Mpp = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def train(
-    out: Annotated[Path, typer.Option(help="The run folder: new, empty, or a run to resume.")],
-    data: Annotated[list[Path] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
+    out: Annotated[str, typer.Option(help="The run folder: new, empty, or a run to resume.")],
+    data: Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
     preset: Annotated[str | None, typer.Option(help="default, ahbatl or mnsc.")] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in segmenter.steps=3000."),
-    ] = None,
-    test: Annotated[
-        list[Path] | None, typer.Option(help="Other cases, to score the model.")
-    ] = None,
+    config: Annotated[str | None, typer.Option(help="A YAML file of settings.")] = None,
+    settings: Settings = None,
+    test: Annotated[list[str] | None, typer.Option(help="Other cases, to score the model.")] = None,
     searcher: Searcher = None,
     classifier: Classifier = None,
     trials: Trials = None,
     seed: Annotated[int | None, typer.Option(help="The seed of every random choice.")] = None,
     mpp: Mpp = None,
+    address: Address = None,
 ) -> None:
     """Train and tune a model. Repeat the command to resume."""
     result = mitoray.train(
@@ -82,16 +85,26 @@ def train(
         trials=trials,
         seed=seed,
         mpp=mpp,
+        address=address,
     )
     print(text.status(result))
 
 
 @app.command()
 def tune(
-    run: RunFolder, searcher: Searcher = None, classifier: Classifier = None, trials: Trials = None
+    run: RunFolder,
+    searcher: Searcher = None,
+    classifier: Classifier = None,
+    trials: Trials = None,
+    settings: Settings = None,
+    address: Address = None,
 ) -> None:
     """Search on from a run's cache, and keep the better bundle."""
-    print(text.status(mitoray.tune(run, searcher=searcher, classifier=classifier, trials=trials)))
+    changes = dict(map(_setting, settings or ()))
+    result = mitoray.tune(
+        run, searcher=searcher, classifier=classifier, trials=trials, set=changes, address=address
+    )
+    print(text.status(result))
 
 
 @app.command()
@@ -99,7 +112,7 @@ def evaluate(
     model: Model,
     data: Data,
     mpp: Mpp = None,
-    report: Annotated[Path | None, typer.Option(help="Where to write the HTML report.")] = None,
+    report: Annotated[str | None, typer.Option(help="Where to write the HTML report.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
@@ -112,19 +125,20 @@ def evaluate(
 @app.command()
 def detect(
     model: Model,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
-    out: Annotated[Path, typer.Option(help="The folder for the results.")],
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
+    out: Annotated[str, typer.Option(help="The folder for the results.")],
     mpp: Mpp = None,
+    address: Address = None,
 ) -> None:
     """Find mitoses, and write CSV, GeoJSON and JSON for each image."""
-    batch = mitoray.detect(model, images, out=out, mpp=mpp)
+    batch = mitoray.detect(model, images, out=out, mpp=mpp, address=address)
     _finish(batch, text.counts(batch))
 
 
 @app.command()
 def classify(
     model: Model,
-    patches: Annotated[list[Path], typer.Argument(metavar="PATCH_OR_FOLDER...")],
+    patches: Annotated[list[str], typer.Argument(metavar="PATCH_OR_FOLDER...")],
     mpp: Mpp = None,
     as_json: AsJson = False,
 ) -> None:

@@ -60,8 +60,9 @@ def evaluation(result: Evaluation) -> str:
 
 def status(run: Status) -> str:
     stages = ", ".join(f"{name} {'done' if done else 'to do'}" for name, done in run.stages.items())
-    failed = f" ({run.failed_trials} failed)" if run.failed_trials else ""
-    lines = [f"{'Stages':<19}{stages}", f"{'Trials':<19}{run.trials}{failed}"]
+    ends = {"stopped early": run.stopped_trials, "failed": run.failed_trials}
+    cut_short = "".join(f", {count} {end}" for end, count in ends.items() if count)
+    lines = [f"{'Stages':<19}{stages}", f"{'Trials':<19}{run.trials}{cut_short}"]
     if run.best:
         lines.append(
             f"{'Best trial':<19}{run.best.number}, {run.best.classifier} ({run.best.searcher}),"

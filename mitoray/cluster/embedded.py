@@ -15,7 +15,7 @@ import psutil
 
 from mitoray.cluster import watchdog
 from mitoray.cluster.signals import signals_deferred
-from mitoray.common.device import cpu_count
+from mitoray.common.device import cpu_count, gpu_count
 
 
 @contextmanager
@@ -89,6 +89,7 @@ def _running(home: Path) -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=cpu_count(),
+                    num_gpus=gpu_count(),
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -5,24 +5,34 @@ import functools
 import os
 import sys
 
+_share: tuple[int, bool] | None = None
+
+
+def reserve(cpus: int, gpu: bool) -> None:
+    """Keeps this process, a cluster's worker, to what Ray has set aside for it."""
+    global _share
+    _share = cpus, gpu
+
 
 @functools.cache
-def has_cuda() -> bool:
+def gpu_count() -> int:
     """Asks for the driver first, so that a machine without one never pays for importing torch."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        return False
+        return 0
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def best_device() -> str:
-    return "cuda" if has_cuda() else "cpu"
+    return "cuda" if (_share is None or _share[1]) and gpu_count() else "cpu"
 
 
 def cpu_count() -> int:
+    if _share:
+        return _share[0]
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

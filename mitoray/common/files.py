@@ -3,13 +3,11 @@
 import hashlib
 import json
 import os
-import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from mitoray.common.errors import MitorayError
+from mitoray.common.storage import is_remote, make_folder
 
 KEY_LENGTH = 20
 
@@ -31,33 +29,28 @@ def read_text(path: Path) -> str:
         raise MitorayError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _draft_of(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{uuid.uuid4().hex}.draft")
-
-
 def write_atomically(path: Path, content: bytes | str) -> None:
-    draft = _draft_of(path)
+    data = content.encode() if isinstance(content, str) else content
+    try:
+        if is_remote(path):
+            path.write_bytes(data)  # an object appears whole
+        else:
+            _write_through_draft(path, data)
+    except OSError as error:
+        raise MitorayError(
+            f"{path}: cannot be written ({error.strerror or error}). Check the path, its"
+            " permissions and the free space, then repeat the command: finished work is kept."
+        ) from error
+
+
+def _write_through_draft(path: Path, data: bytes) -> None:
+    make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `path` if the block ends well."""
-    draft = _draft_of(path)
-    draft.mkdir()
-    try:
-        yield draft
-        for file in draft.iterdir():
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -1,13 +1,16 @@
 """Pretrained weights: all of them, or an error. Never random ones in their place."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from torch import nn
 
 from mitoray.common.errors import MitorayError
+from mitoray.common.storage import as_path, is_remote
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -29,11 +32,15 @@ def loading(name: str, section: str) -> Iterator[None]:
 
 
 def with_weights(build: Callable[..., Network], name: str, weights: str, section: str) -> Network:
-    """Calls a timm builder for `weights`: `pretrained`, `random` or the path of a file."""
-    with loading(name, section):
+    """Calls a timm builder for `weights`: `pretrained`, `random` or the path or URI of a file."""
+    with loading(name, section), tempfile.TemporaryDirectory() as scratch:
         if weights == "random":
             return build(pretrained=False)
-        overlay = None if weights == "pretrained" else {"file": weights, "source": "file"}
+        file = as_path(weights)
+        if is_remote(file):
+            Path(scratch, file.name).write_bytes(file.read_bytes())
+            file = Path(scratch, file.name)
+        overlay = None if weights == "pretrained" else {"file": str(file), "source": "file"}
         network = build(pretrained=True, pretrained_cfg_overlay=overlay)
         if overlay is None and ":" not in name:
             return network

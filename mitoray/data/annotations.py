@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from mitoray.common.errors import MitorayError
 from mitoray.data.images import is_image
+from mitoray.data.outlines import read_outlines
 from mitoray.data.records import Annotation
 from mitoray.data.table import NoHeaderError, read_table
 from mitoray.data.voc import read_voc
@@ -60,9 +61,12 @@ def find_annotations(root: Path, files: list[Path]) -> dict[Path, Annotation]:
         try:
             table = read_table(path)
         except NoHeaderError as error:
-            if own:
+            if not own:
+                passed_over.append(error)
+            elif outlines := read_outlines(path):
+                assign(own, Annotation(path, tuple(outlines)))
+            else:
                 raise
-            passed_over.append(error)
             continue
         for name, marks in table.marks.items():
             target = own if name is None else _named(name, path, by_stem)

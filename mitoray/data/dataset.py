@@ -11,6 +11,7 @@ from mitoray.common.device import cpu_count
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import digest_of
 from mitoray.common.progress import bar, notice
+from mitoray.common.storage import reachable
 from mitoray.data.annotations import find_annotations, identity, is_annotation, subfolders
 from mitoray.data.folders import Folder, is_settings_file
 from mitoray.data.images import (
@@ -50,7 +51,7 @@ def read_dataset(folders: Sequence[Folder], mpp: float | None = None) -> Dataset
 
 def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
     """One --mpp cannot correct folders that state different resolutions, or only some of them."""
-    stated = {folder.path: folder.resolved().mpp for folder in folders if folder.path.is_dir()}
+    stated = {f.path: f.resolved().mpp for f in folders if reachable(f.path).is_dir()}
     for path, own in stated.items():
         if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
             raise UsageError(

@@ -1,12 +1,14 @@
 """A data folder and its settings, from dataset.yaml and from the configuration."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import field_validator
 
 from mitoray.common.settings import Settings, read_mapping, validate
+from mitoray.common.storage import StoredPath
 
 SETTINGS_NAMES = ("dataset.yaml", "dataset.yml")
 
@@ -40,7 +42,7 @@ class FolderSettings(Settings):
 class Folder(FolderSettings):
     """A folder with the settings that overrule its dataset.yaml."""
 
-    path: Path
+    path: StoredPath
 
     def resolved(self) -> FolderSettings:
         overrides = self.model_dump(exclude={"path"}, exclude_none=True)
@@ -60,6 +62,7 @@ def own_settings(folder: Path) -> FolderSettings:
 def nearest_mpp(folder: Path) -> float | None:
     """The resolution in the closest dataset.yaml: in `folder`, or in one of the two above it."""
     for here in (folder.absolute(), *folder.absolute().parents[:2]):
-        if any((here / name).is_file() for name in SETTINGS_NAMES):
-            return own_settings(here).mpp
+        with suppress(PermissionError):  # a folder above the data may be closed to listing
+            if any(map(is_settings_file, here.iterdir())):
+                return own_settings(here).mpp
     return None

@@ -13,6 +13,7 @@ from PIL import ExifTags, ImageOps
 from PIL import Image as Pillow
 
 from mitoray.common.errors import MitorayError, TooLargeError, UsageError
+from mitoray.common.storage import as_path, is_remote, remote_files
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"}
 SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".dcm", ".vms", ".bif", ".czi"}
@@ -97,6 +98,9 @@ def check_patch_size(size_um: np.ndarray, name: object) -> None:
 
 def find_files(folder: Path) -> list[Path]:
     """Every file below `folder` in a stable order, through links, without hidden ones."""
+    if is_remote(folder):
+        below = ((path, path.parts[len(folder.parts) :]) for path in remote_files(folder))
+        return sorted(path for path, parts in below if not any(map(_is_hidden, parts)))
     files: list[Path] = []
     seen, pending = set(), [folder]
     while pending:
@@ -105,9 +109,13 @@ def find_files(folder: Path) -> list[Path]:
             continue
         seen.add(here.resolve())
         for path in here.iterdir():
-            if not path.name.startswith(".") and path.name != "__MACOSX":
+            if not _is_hidden(path.name):
                 (pending if path.is_dir() else files).append(path)
     return sorted(files)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
 
 
 def is_image(path: Path) -> bool:
@@ -117,7 +125,7 @@ def is_image(path: Path) -> bool:
 
 def read_image(source: ImageSource, mpp: float | None, name: object = None) -> Image:
     """Reads a file, its bytes or an RGB array. An EXIF rotation is applied, as viewers do."""
-    name = name or (source if isinstance(source, str | Path) else "the image")
+    name = name or ("the image" if isinstance(source, bytes | np.ndarray) else source)
     mpp = check_mpp(mpp, name)
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.shape[2:] != (3,) or not source.size:
@@ -147,12 +155,15 @@ def is_rotated(path: Path) -> bool:
 
 @contextmanager
 def _opened(source: str | Path | bytes, name: object) -> Iterator[Pillow.Image]:
-    if not isinstance(source, bytes) and Path(source).suffix.lower() in SLIDE_SUFFIXES:
+    file = source if isinstance(source, bytes) else as_path(source)
+    if not isinstance(file, bytes) and file.suffix.lower() in SLIDE_SUFFIXES:
         raise MitorayError(f"{name}: whole slides cannot be read. Export regions as PNG or TIFF.")
-    stream = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        with Pillow.open(stream, formats=("JPEG", "PNG", "TIFF", "BMP")) as file:
-            yield file
+        with (
+            io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream,
+            Pillow.open(stream, formats=("JPEG", "PNG", "TIFF", "BMP")) as image,
+        ):
+            yield image
     except Pillow.DecompressionBombError:
         raise _too_large(name) from None
     except FileNotFoundError:

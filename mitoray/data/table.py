@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,14 +94,17 @@ def _columns(header: list[str]) -> dict[str, list[int]]:
     return {role: indices for role, indices in found.items() if indices}
 
 
-def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
+def split_rows(path: Path, delimiters: str) -> Iterator[tuple[str, list[Row]]]:
+    """The file's rows with their line numbers, as each delimiter would split them."""
     text = read_text(path)
-    for delimiter in ",;\t|":
+    for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
+        with suppress(csv.Error):
+            yield delimiter, [(reader.line_num, [c.strip() for c in cells]) for cells in reader]
+
+
+def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
+    for delimiter, rows in split_rows(path, ",;\t|"):
         for index, (_, header) in enumerate(rows):
             if {"x", "y"} <= _columns(header).keys():
                 body = [row for row in rows[index + 1 :] if any(row[1]) and row[1] != header]

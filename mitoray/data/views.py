@@ -30,7 +30,8 @@ class View:
         path = self.sample.path
         if not path.is_file() or digest_of(path) != self.sample.digest:
             raise MitorayError(
-                f"{path}: has moved or changed since the run read it. Repeat 'mitoray train'."
+                f"{path}: has moved or changed since the run read it, or this node cannot see it."
+                " Repeat 'mitoray train'."
             )
         image = self.sample.read()
         if not self.copy:

@@ -9,7 +9,7 @@ from mitoray.data.records import Annotation, Mark
 
 def read_voc(path: Path) -> Annotation:
     try:
-        root = ElementTree.parse(path).getroot()
+        root = ElementTree.fromstring(path.read_bytes())
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise MitorayError(f"{path}: is not valid XML ({error}). Export it again.") from None
     for element in root.iter():

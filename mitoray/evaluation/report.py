@@ -82,7 +82,9 @@ def _history(story: RunStory, manifest: Manifest) -> dict[str, Any]:
                     "trials": trials,
                     "chart": plots.search(trials, measure),
                     "best": max(trials, key=lambda trial: trial.score or 0),
-                    "used": next((m.parameters for m in manifest.members if m.kind == kind), None),
+                    "used": sum(member.kind == kind for member in manifest.members),
+                    "stopped": sum(t.classifier == kind and not t.error for t in story.trials)
+                    - len(trials),
                 }
             )
     units = {"XGBoost": "Tree", "DBN": "Epoch"}

@@ -1,6 +1,5 @@
 """Arrays stored under a key made from everything that produced them."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,15 @@ class ArrayCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def get(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
-        path = self.folder / key[:2] / f"{key}.safetensors"
+    def get(self, key: str) -> Arrays | None:
         try:
-            return safetensors.numpy.load(path.read_bytes())
+            return safetensors.numpy.load(self._path(key).read_bytes())
         except (FileNotFoundError, safetensors.SafetensorError):
-            arrays = {name: np.ascontiguousarray(array) for name, array in compute().items()}
-        write_atomically(path, safetensors.numpy.save(arrays))
-        return arrays
+            return None
+
+    def put(self, key: str, arrays: Arrays) -> None:
+        packed = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        write_atomically(self._path(key), safetensors.numpy.save(packed))
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.safetensors"

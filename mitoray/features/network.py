@@ -42,8 +42,8 @@ class BackboneNetwork(nn.Module):
         shares = [um / (side * self.shape.mpp) for um in self.shape.pool_um]
         self.pools = nn.ModuleList(CentrePool(level.shape[-1], shares) for level in maps)
         self.neck = _neck(maps[-1].shape[1]) if self.shape.neck else None
-        self.width = sum(level.shape[1] for level in maps) * len(shares)
-        self.width += NECK_CHANNELS * self.shape.neck
+        self.channels = tuple(level.shape[1] for level in maps)
+        self.width = sum(self.channels) * len(shares) + NECK_CHANNELS * self.shape.neck
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """From uint8 (n, side, side, 3) to features (n, width)."""

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import KEY_LENGTH, write_atomically
+from mitoray.common.storage import reachable
 from mitoray.pipeline.manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
@@ -21,9 +22,16 @@ def file_name(role: str, content: bytes, suffix: str) -> str:
 class Bundle:
     folder: Path
     manifest: Manifest
+    contents: Mapping[str, bytes] | None = None
+
+    def in_memory(self) -> "Bundle":
+        """With all its files, for a node that does not see its folder."""
+        return replace(self, contents={name: self.read(name) for name in self.manifest.files})
 
     def read(self, name: str) -> bytes:
         """The content of one of the bundle's files, checked against its name."""
+        if self.contents is not None:
+            return self.contents[name]
         path = self.folder / name
         content = path.read_bytes() if path.is_file() else b""
         if file_name(name.partition("-")[0], content, path.suffix) != name:
@@ -33,7 +41,8 @@ class Bundle:
 
 def open_bundle(model: str | Path) -> Bundle:
     """`model` is a bundle, or a run folder with one."""
-    for folder in (Path(model), Path(model) / "bundle"):
+    place = reachable(model)
+    for folder in (place, place / "bundle"):
         if (folder / MANIFEST).is_file():
             return Bundle(folder, _read_manifest(folder / MANIFEST))
     raise UsageError(

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, StringConstraints
 
-from mitoray.classifiers.settings import Kind, Parameters
+from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.files import key_of
+from mitoray.features.columns import Columns
 from mitoray.features.settings import BackboneShape
 from mitoray.segment.settings import SegmenterShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-]+\.\w+$")]
 """A file inside the bundle. A manifest can name nothing outside it."""
@@ -36,9 +37,13 @@ class BackbonePart(BaseModel, frozen=True):
 
 
 class Member(BaseModel, frozen=True):
-    kind: Kind
+    """It sees `columns` of the features, and has `share` in the members' weighted mean."""
+
+    kind: MemberKind
     file: FileName
     parameters: Parameters
+    columns: Columns = ()
+    share: float = 1.0
 
 
 class Decision(BaseModel, frozen=True):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from mitoray.common.files import key_of, write_atomically
+from mitoray.common.storage import make_folder
 from mitoray.pipeline.results import Detections
 
 SUFFIXES = (".csv", ".geojson", ".json")
@@ -32,10 +33,10 @@ def _claim_name(source: Path, out: Path) -> str:
         if claim.exists() and claim.read_text() == owner:
             return name
         if not any((out / f"{name}{suffix}").exists() for suffix in SUFFIXES):
-            claim.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(claim.parent)
             try:
-                with claim.open("x") as file:
-                    file.write(owner)
+                with claim.open("xb") as file:
+                    file.write(owner.encode())
                 return name
             except FileExistsError:
                 continue

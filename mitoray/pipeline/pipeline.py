@@ -10,6 +10,7 @@ from mitoray.classifiers.learners import Scorer, load_scorer
 from mitoray.common.device import best_device, cpu_count
 from mitoray.common.errors import UsageError
 from mitoray.data.images import Image, ImageSource, check_patch_size, read_image
+from mitoray.features.columns import taken
 from mitoray.features.embedder import Embedder
 from mitoray.pipeline.bundle import Bundle, open_bundle
 from mitoray.pipeline.hotspot import WINDOW_MM2, find_hotspot, tissue_mm2
@@ -42,7 +43,7 @@ class Pipeline:
 
     def classify(self, patch: ImageSource, mpp: float | None = None) -> Classification:
         """Judges the cell in the middle of a patch."""
-        name = patch if isinstance(patch, str | Path) else "the patch"
+        name = "the patch" if isinstance(patch, bytes | np.ndarray) else patch
         return self.classification(self.propose_centre(read_image(patch, mpp), name))
 
     @cached_property
@@ -94,7 +95,9 @@ class Pipeline:
         if not len(features):
             return np.empty(0)
         weight = self.manifest.segmenter.weight if self.manifest.segmenter else 0
-        scores = fused([scorer(features) for scorer in self.scorers], segmenter_logits, weight)
+        members = self.manifest.members
+        logits = [s(taken(features, m.columns)) for s, m in zip(self.scorers, members, strict=True)]
+        scores = fused(logits, [member.share for member in members], segmenter_logits, weight)
         return probability(scores, self.manifest.decision)
 
     def detections(self, proposal: Proposal) -> Detections:

@@ -8,9 +8,11 @@ from mitoray.common.numbers import sigmoid
 from mitoray.pipeline.manifest import Decision
 
 
-def fused(member_logits: Sequence[np.ndarray], prior: np.ndarray, weight: float) -> np.ndarray:
-    """The classifiers' mean logit plus the segmenter's: each catches what the other misses."""
-    return np.asarray(np.mean(member_logits, axis=0, dtype=np.float64) + weight * prior)
+def fused(
+    logits: Sequence[np.ndarray], shares: Sequence[float], prior: np.ndarray, weight: float
+) -> np.ndarray:
+    """The members' mean logit plus the segmenter's: each catches what the other misses."""
+    return np.asarray(np.average(np.array(logits, np.float64), 0, shares) + weight * prior)
 
 
 def probability(scores: np.ndarray, decision: Decision) -> np.ndarray:

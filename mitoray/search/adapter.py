@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 from ray.tune.search import Searcher
+from ray.tune.utils import merge_dicts
 
 from mitoray.search.ahba import AHBA
 from mitoray.search.cboa import CBOA
+from mitoray.search.forecast import Forecasts
 from mitoray.search.space import Space
 from mitoray.search.swarm import Move, RandomSearch, Swarm
 
 Config = dict[str, Any]
+STEP = "training_iteration"
 
 
 class SwarmSearch(Searcher):
     """Searches `space`, or the Tuner's `param_space`. It never makes a worker wait.
 
     `points_to_evaluate` are tried first, and each must give every searched parameter.
+    A trial that a scheduler stops early counts with a forecast of its final value.
     `options` go to the swarm: `agents`, `budget` and, for the butterflies, `chaotic_map`.
     """
 
@@ -43,13 +47,16 @@ class SwarmSearch(Searcher):
         self._seed, self._options = seed, options
         self._queue = list(points_to_evaluate or ())
         self._pending: dict[str, Move | np.ndarray] = {}
+        self._forecasts = Forecasts()
         self._space: Space | None = None
         if space:
             self._start(Space(space))
 
     def _start(self, space: Space) -> None:
         self._space = space
-        self._swarm = self.algorithm(len(space.axes), self._seed, **self._options)
+        self._swarm = self.algorithm(len(space.axes), self._seed, axes=space.axes, **self._options)
+        for config in self._queue:
+            space.encode(config)
 
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: Config, **spec: Any
@@ -69,24 +76,33 @@ class SwarmSearch(Searcher):
             )
         return self._space
 
-    def _loss(self, value: float) -> float:
-        return -value if self._mode == "max" else value
+    def _loss(self, value: float | None) -> float:
+        if value is None:
+            return math.nan
+        return -float(value) if self._mode == "max" else float(value)
 
     def suggest(self, trial_id: str) -> Config:
         space = self._ready()
         if self._queue:
             config = self._queue.pop(0)
-            self._pending[trial_id] = space.encode(config)
-            return config
+            point = self._pending[trial_id] = space.encode(config)
+            self._swarm.expect(point)
+            return merge_dicts(space.decode(point), config)
         move = self._pending[trial_id] = self._swarm.ask()
         return space.decode(move.point)
+
+    def on_trial_result(self, trial_id: str, result: Config) -> None:
+        self._forecasts.add(trial_id, result.get(STEP, 1), self._loss(result.get(self.metric)))
 
     def on_trial_complete(
         self, trial_id: str, result: Config | None = None, error: bool = False
     ) -> None:
         asked = self._pending.pop(trial_id, None)
-        value = None if error or not result else result.get(self.metric)
-        loss = math.nan if value is None else self._loss(float(value))
+        result = {} if error or not result else result
+        step, loss = result.get(STEP, 1), self._loss(result.get(self.metric))
+        # Tune repeats the last result of a function that has returned. That one is final.
+        if step not in self._forecasts.losses[trial_id]:
+            loss = self._forecasts.final(trial_id, step, loss)
         if isinstance(asked, Move):
             self._swarm.tell(asked, loss)
         elif asked is not None:
@@ -100,8 +116,13 @@ class SwarmSearch(Searcher):
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
-        point = self._ready().encode(parameters)
-        self._swarm.observe(point, math.nan if error or pruned else self._loss(value))
+        point, name, steps = self._ready().encode(parameters), object(), intermediate_values or []
+        for step, earlier in enumerate(steps, start=1):
+            self._forecasts.add(name, step, self._loss(earlier))
+        loss = math.nan if error or (pruned and not steps) else self._loss(value)
+        if pruned and steps and not error:
+            loss = self._forecasts.final(name, len(steps), self._loss(steps[-1]))
+        self._swarm.observe(point, loss)
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).write_bytes(cloudpickle.dumps(self.__dict__))
@@ -111,12 +132,12 @@ class SwarmSearch(Searcher):
 
 
 class AHBASearch(SwarmSearch):
-    """The origin-free hummingbird algorithm. Arguments as for `SwarmSearch`."""
+    """The screened hummingbird algorithm. Arguments as for `SwarmSearch`."""
 
     algorithm = AHBA
 
 
 class CBOASearch(SwarmSearch):
-    """The origin-free chaotic butterfly algorithm. Arguments as for `SwarmSearch`."""
+    """The screened chaotic butterfly algorithm. Arguments as for `SwarmSearch`."""
 
     algorithm = CBOA

@@ -1,20 +1,19 @@
 """The artificial hummingbird algorithm (Zhao, Wang and Mirjalili)."""
 
-import math
+from typing import Any
 
 import numpy as np
 
+from mitoray.search.screening import FLIGHTS, Screened
 from mitoray.search.swarm import Move, Swarm
 
 
 class PaperAHBA(Swarm):
     """As printed. Its territorial flight scales with the distance from the origin."""
 
-    def __init__(
-        self, dimensions: int, seed: int | None = None, agents: int = 6, budget: int = 100
-    ) -> None:
-        super().__init__(dimensions, seed, agents, budget)
-        self.visits = np.zeros((agents, agents))
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.visits = np.zeros((self.agents, self.agents))
         self.migrations = 0
 
     def _next_move(self) -> Move:
@@ -26,7 +25,7 @@ class PaperAHBA(Swarm):
         return super()._next_move()
 
     def _fly(self, agent: int) -> np.ndarray:
-        step = self._flight_mask() * self.rng.standard_normal()
+        step = self._steps(1)[0]
         here = self.positions[agent]
         if self.rng.random() < 0.5:
             target = self._longest_unvisited(agent)
@@ -34,18 +33,16 @@ class PaperAHBA(Swarm):
             self._wait(agent)
             self.visits[agent, target] = 0
         else:
-            point = here + step * self._territory(agent)
+            point = here + step * here
             self._wait(agent)
         return self._redrawn_inside(point)
 
-    def _territory(self, agent: int) -> np.ndarray:
-        return np.asarray(self.positions[agent])
-
-    def _flight_mask(self) -> np.ndarray:
-        axial, everywhere = 1, self.dimensions
-        diagonal = math.ceil(self.rng.random() * max(0, self.dimensions - 2)) + 1
-        axes = (axial, diagonal, everywhere)[self.rng.integers(3)]
-        return self.rng.permutation(self.dimensions) < axes
+    def _steps(self, count: int) -> np.ndarray:
+        """A normal number on one axis, on several or on all: the three kinds of flight."""
+        diagonal = np.ceil(self.rng.random(count) * max(0, self.dimensions - 2)) + 1
+        axes = np.choose(self.rng.integers(3, size=count), (1, diagonal, self.dimensions))
+        masks = self.rng.random((count, self.dimensions)).argsort(axis=1) < axes[:, None]
+        return np.asarray(masks * self.rng.standard_normal((count, 1)))
 
     def _longest_unvisited(self, agent: int) -> int:
         others = (bird for bird in range(self.agents) if bird != agent)
@@ -60,9 +57,22 @@ class PaperAHBA(Swarm):
             self.visits[others, agent] = self.visits[others].max(axis=1) + 1
 
 
-class AHBA(PaperAHBA):
-    """Origin-free: a territory is as wide as the gap between two other birds."""
+class AHBA(Screened, PaperAHBA):
+    """Screened and origin-free: a territory is as wide as the gap between two birds."""
 
-    def _territory(self, agent: int) -> np.ndarray:
-        first, second = self._two_others(agent)
-        return np.asarray(first - second)
+    def _fly(self, agent: int) -> np.ndarray:
+        chosen, point = self._best_flight(agent, self._flights(agent, FLIGHTS))
+        target = self._longest_unvisited(agent)
+        self._wait(agent)
+        if chosen < FLIGHTS // 2:
+            self.visits[agent, target] = 0
+        return point
+
+    def _flights(self, agent: int, count: int) -> np.ndarray:
+        """The first half are guided, and the others territorial."""
+        here, target = self.positions[[agent, self._longest_unvisited(agent)]]
+        guided = target + self._steps(count // 2) * (here - target)
+        return np.vstack([guided, here + self._hops(agent, count - len(guided))])
+
+    def _hops(self, agent: int, count: int) -> np.ndarray:
+        return np.asarray(self._steps(count) * self._gaps(count))

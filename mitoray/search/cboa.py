@@ -1,15 +1,17 @@
 """Butterfly optimisation, plain and chaotic."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from mitoray.search.chaos import Chaos
+from mitoray.search.screening import Screened
 from mitoray.search.swarm import Swarm
 
 TOWARD_BEST = 0.8
 FIRST_MODALITY = 0.01
-FLUTTER = 1.5  # at 1 or less, a swarm of six collapses before it has arrived
+ORBIT = 128
 FIRST_EXPONENT, LAST_EXPONENT, MU = 0.1, 0.3, 2
 
 
@@ -61,29 +63,34 @@ class PaperCBOA(PaperBOA):
         agents: int = 6,
         budget: int = 100,
         chaotic_map: str = "logistic",
+        **options: Any,
     ) -> None:
-        super().__init__(dimensions, seed, agents, budget)
+        super().__init__(dimensions, seed, agents, budget, **options)
         self.chaos = Chaos(chaotic_map, self.rng)
 
     def _r(self) -> float:
         return self.chaos()
 
 
-class CBOA(PaperCBOA):
-    """Origin-free: both moves follow differences between butterflies.
+class CBOA(Screened, PaperCBOA):
+    """Screened and origin-free: both moves follow differences between butterflies.
 
     Fragrance comes from a butterfly's rank, so the objective's scale does not matter, and it is
     of order one, as a budget of tens of trials needs. Each axis has its own chaotic r.
     """
 
-    def _fly(self, agent: int) -> np.ndarray:
+    def _flights(self, agent: int, count: int) -> np.ndarray:
+        here, best = self.positions[[agent, self.values.argmin()]]
+        drawn = self.rng.random((count, 1)) < TOWARD_BEST
+        return np.asarray(
+            here + drawn * self._scent(agent) * (best - here) + self._hops(agent, count)
+        )
+
+    def _hops(self, agent: int, count: int) -> np.ndarray:
+        r = self.rng.choice([self._r() for _ in range(ORBIT)], (count, self.dimensions))
+        signs = self.rng.choice((-1, 1), r.shape)
+        return np.asarray(self._scent(agent) * signs * r**2 * self._gaps(count))
+
+    def _scent(self, agent: int) -> float:
         rank = 1 + np.sum(self.values < self.values[agent])
-        fragrance = (rank / self.agents) ** self._exponent()
-        r = self.rng.permutation([self._r() for _ in range(self.dimensions)])
-        here, best = self.positions[agent], self.positions[self.values.argmin()]
-        first, second = self._two_others(agent)
-        point = here + FLUTTER * fragrance * (2 * r - 1) * (first - second)
-        if self.rng.random() < TOWARD_BEST:
-            point += fragrance * (best - here)
-        # Halfway to a wall that it would cross: clipping piles the swarm up there.
-        return np.where(point < 0, here / 2, np.where(point > 1, (here + 1) / 2, point))
+        return float((rank / self.agents) ** self._exponent())

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from mitoray.common.settings import Settings
 from mitoray.search.ahba import AHBA, PaperAHBA
@@ -29,6 +29,20 @@ class SearchSettings(Settings):
     chaotic_map: Literal[
         "logistic", "sine", "tent", "gauss", "sinusoidal", "singer", "iterative", "circle"
     ] = "logistic"
+    stop_early: bool = True
+    averaged: int = Field(8, ge=1, le=64)
+    fixed: tuple[str, ...] = ()
+
+    @field_validator("fixed", mode="before")
+    @classmethod
+    def _single_name(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """For keys. Settings that format 1 lacked count only when changed, so its keys hold."""
+        always = self.model_dump(exclude={"stop_early", "averaged", "fixed"})
+        return always | self.model_dump(exclude_defaults=True)
 
     @property
     def label(self) -> str:

@@ -10,53 +10,39 @@ import numpy as np
 from ray.tune.search import sample
 from ray.tune.search.variant_generator import assign_value, parse_spec_vars
 
+from mitoray.search.axes import Axis
 
-class Axis:
-    def __init__(self, path: tuple[Any, ...], domain: sample.Domain) -> None:
-        self.path = path
-        sampler = domain.get_sampler()
-        self.step = sampler.q if isinstance(sampler, sample.Quantized) else None
-        sampler = sampler.get_sampler() if self.step else sampler
-        self.log = isinstance(sampler, sample.LogUniform)
-        self.whole = not isinstance(domain, sample.Float)
-        self.options = domain.categories if isinstance(domain, sample.Categorical) else None
-        if isinstance(domain, sample.Categorical):
-            self.low, self.high = 0, len(domain.categories) - 1
-        elif isinstance(domain, sample.Integer):
-            # Tune includes the upper end only when it quantises, by more than 1.
-            self.low, self.high = domain.lower, domain.upper - (self.step in (None, 1))
-        elif isinstance(domain, sample.Float) and not isinstance(sampler, sample.Normal):
-            self.low, self.high = domain.lower, domain.upper
-        else:
-            raise ValueError(
-                f"'{'/'.join(map(str, path))}' has no bounds to search between."
-                " Use a uniform, log-uniform, integer or choice domain."
-            )
-        self.step = self.step or (1 if self.whole else None)
-        if self.step:
-            self.low = math.ceil(self.low / self.step - 1e-9) * self.step
-            self.high = math.floor(self.high / self.step + 1e-9) * self.step
-        # Half a step at each end gives the first and last values their full share of the axis.
-        margin = (self.step or 0) / 2
-        self.start, self.stop = self._scaled(self.low - margin), self._scaled(self.high + margin)
 
-    def _scaled(self, value: float) -> float:
-        return math.log(value) if self.log else value
+def _axis(name: str, domain: sample.Domain) -> Axis:
+    if isinstance(domain, sample.Categorical):
+        if any(parse_spec_vars({"options": list(domain.categories)})[1:]):
+            raise ValueError(f"'{name}' has a search space among its options. Use a key for each.")
+        return Axis.choice(domain.categories)
+    sampler = domain.get_sampler()
+    step = sampler.q if isinstance(sampler, sample.Quantized) else None
+    sampler = sampler.get_sampler() if step else sampler
+    if not isinstance(domain, sample.Integer | sample.Float) or isinstance(sampler, sample.Normal):
+        raise ValueError(
+            f"'{name}' has no bounds to search between."
+            " Use a uniform, log-uniform, integer or choice domain."
+        )
+    low, high, whole = domain.lower, domain.upper, isinstance(domain, sample.Integer)
+    if whole and step in (None, 1):  # Tune includes the upper end only when it quantises
+        high, step = high - 1, 1
+    if step:
+        low, high = math.ceil(low / step - 1e-9) * step, math.floor(high / step + 1e-9) * step
+    return Axis(low, high, isinstance(sampler, sample.LogUniform), step, whole)
 
-    def decode(self, share: float) -> Any:
-        value = self.start + share * (self.stop - self.start)
-        value = math.exp(value) if self.log else value
-        if self.step:
-            value = round(value / self.step) * self.step
-        value = min(max(value, self.low), self.high)
-        if self.options is not None:
-            return self.options[int(value)]
-        return int(value) if self.whole else float(value)
 
-    def encode(self, value: Any) -> float:
-        number = value if self.options is None else self.options.index(value)
-        scaled = self._scaled(min(max(number, self.low), self.high))
-        return (scaled - self.start) / ((self.stop - self.start) or 1)
+def domain_of(axis: Axis) -> sample.Domain:
+    """The Tune domain with the same values."""
+    if axis.options is not None:
+        return sample.choice(list(axis.options))
+    if axis.whole and axis.step == 1:
+        return (sample.lograndint if axis.log else sample.randint)(axis.low, axis.high + 1)
+    domain = (sample.Integer if axis.whole else sample.Float)(axis.low, axis.high)
+    domain = domain.loguniform() if axis.log else domain.uniform()
+    return domain.quantized(axis.step) if axis.step else domain
 
 
 class Space:
@@ -65,14 +51,27 @@ class Space:
         if grids:
             raise ValueError("A swarm cannot follow grid_search. Use tune.choice.")
         self.spec = spec
-        self.axes = [Axis(path, domain) for path, domain in domains]
+        self.paths = [path for path, _ in domains]
+        self.axes = [_axis(_name(path), domain) for path, domain in domains]
 
     def decode(self, point: np.ndarray) -> dict[str, Any]:
         config = copy.deepcopy(self.spec)
-        for axis, share in zip(self.axes, point, strict=True):
-            assign_value(config, axis.path, axis.decode(float(share)))
+        for path, axis, share in zip(self.paths, self.axes, point, strict=True):
+            assign_value(config, path, axis.decode(float(share)))
         return config
 
     def encode(self, config: dict[str, Any]) -> np.ndarray:
-        values = (functools.reduce(operator.getitem, axis.path, config) for axis in self.axes)
-        return np.array([axis.encode(value) for axis, value in zip(self.axes, values, strict=True)])
+        shares = []
+        for path, axis in zip(self.paths, self.axes, strict=True):
+            try:
+                shares.append(axis.encode(functools.reduce(operator.getitem, path, config)))
+            except (LookupError, TypeError, ValueError):
+                raise ValueError(
+                    f"The point {config} has no valid '{_name(path)}'."
+                    " Give every searched parameter a value of its domain."
+                ) from None
+        return np.array(shares)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))

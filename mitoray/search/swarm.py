@@ -1,9 +1,12 @@
 """What every searcher shares: agents in the unit cube, asked and told in any order."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from mitoray.search.axes import Axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,16 +22,24 @@ class Swarm:
     """Minimises over the unit cube. `ask` always has a point, however many are unanswered.
 
     The agents take turns, each moving from what is known at that moment. Told each value before
-    the next `ask`, a swarm follows its sequential algorithm exactly.
+    the next `ask`, a swarm follows its sequential algorithm exactly. `axes` says which sides of
+    the cube stand for steps or choices.
     """
 
     def __init__(
-        self, dimensions: int, seed: int | None = None, agents: int = 6, budget: int = 100
+        self,
+        dimensions: int,
+        seed: int | None = None,
+        agents: int = 6,
+        budget: int = 100,
+        *,
+        axes: Sequence[Axis] = (),
     ) -> None:
         if dimensions < 1 or agents < 3 or budget < 1:
             raise ValueError("A search needs at least 1 dimension, 3 agents and a budget of 1.")
         self.rng = np.random.default_rng(seed)
         self.dimensions, self.agents, self.budget = dimensions, agents, budget
+        self.axes = list(axes) or [Axis()] * dimensions
         self.positions = self.rng.random((agents, dimensions))
         self.values = np.full(agents, np.inf)
         self.seated = 0
@@ -51,6 +62,9 @@ class Swarm:
         if move.forced or value < self.values[move.agent]:
             self.positions[move.agent], self.values[move.agent] = move.point, value
             self._arrived(move.agent)
+
+    def expect(self, point: np.ndarray) -> None:
+        """Notes a point that is in flight elsewhere, until `observe` is given the same array."""
 
     def observe(self, point: np.ndarray, value: float) -> None:
         """Takes in a point evaluated elsewhere: in a free seat, or the worst agent's if better."""

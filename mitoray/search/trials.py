@@ -8,7 +8,7 @@ UNTUNED = "untuned"
 
 
 class Trial(BaseModel, frozen=True):
-    """`score` is the mean of `fold_scores`, and None when the trial failed."""
+    """`score` is the mean of `fold_scores`, and None if the trial failed or was stopped early."""
 
     number: int
     classifier: Kind

@@ -8,6 +8,7 @@ import numpy as np
 from mitoray.common.progress import bar
 from mitoray.data.augment import random_turn, vary_look, warp
 from mitoray.data.records import Sample
+from mitoray.data.views import View
 from mitoray.geometry.matching import MATCH_RADIUS_UM
 from mitoray.geometry.points import nearest_distance
 from mitoray.segment.candidates import Segmenter, peaks
@@ -36,7 +37,9 @@ class CropSource:
         self, samples: Sequence[Sample], settings: SegmenterSettings, rng: np.random.Generator
     ) -> None:
         self.samples, self.settings, self.rng = samples, settings, rng
-        self.images = [s.read().at(settings.mpp) for s in bar("Loading images", items=samples)]
+        self.images = [
+            View(s).read().at(settings.mpp) for s in bar("Loading images", items=samples)
+        ]
         self.fields = [index for index, sample in enumerate(samples) if not sample.is_patch]
         patches = [index for index, sample in enumerate(samples) if sample.is_patch]
         self.places = {

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ray import serve
+from ray import cluster_resources, serve
 from ray.serve import context
 from ray.serve.handle import DeploymentHandle
 
 from mitoray.cluster.embedded import is_embedded
-from mitoray.cluster.placement import usable_gpus
+from mitoray.common.device import gpu_count
 from mitoray.common.errors import MitorayError
 from mitoray.data.images import read_image
 from mitoray.pipeline.bundle import Bundle
@@ -83,7 +83,10 @@ def build_app(bundle: Bundle, token: str | None) -> Any:
     """No deployment reserves a CPU: the two halves take turns on all the cores."""
 
     def half(kind: type, name: str) -> Any:
-        resources = {"num_cpus": 0, "num_gpus": 0.5 if usable_gpus() else 0}
+        resources = {
+            "num_cpus": 0,
+            "num_gpus": 0.5 if gpu_count() and cluster_resources().get("GPU") else 0,
+        }
         options = serve.deployment(name=name, ray_actor_options=resources, max_ongoing_requests=1)
         return options(kind).bind(bundle)
 

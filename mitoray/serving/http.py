@@ -36,7 +36,7 @@ class ModelInfo(BaseModel, frozen=True):
             positive=manifest.positive,
             segmenter=manifest.segmenter.shape.name if manifest.segmenter else None,
             backbone=manifest.backbone.shape.name,
-            classifiers=[member.kind for member in manifest.members],
+            classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
             threshold=manifest.decision.threshold,
             synthetic=manifest.origin.synthetic,
         )

@@ -7,12 +7,15 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from mitoray.classifiers.settings import ClassifierSettings
+from mitoray.cluster.settings import Resources
 from mitoray.common.errors import UsageError
 from mitoray.common.settings import Settings, read_mapping, validate
+from mitoray.common.storage import as_path, is_remote
 from mitoray.data.folders import Folder
 from mitoray.features.settings import BackboneSettings, FinetuneSettings
 from mitoray.search.settings import SearchSettings
 from mitoray.segment.settings import SegmenterSettings
+from mitoray.training.space import SEARCHED
 
 Values = dict[str, Any]
 
@@ -53,6 +56,13 @@ class Config(Settings):
     finetune: FinetuneSettings = FinetuneSettings()
     classifier: ClassifierSettings = ClassifierSettings()
     search: SearchSettings = SearchSettings()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _fixed_are_searched(self) -> Self:
+        for name in set(self.search.fixed) - set(SEARCHED):
+            raise ValueError(f"search.fixed names '{name}', not one of {', '.join(SEARCHED)}")
+        return self
 
     @model_validator(mode="after")
     def _neck_is_trained(self) -> Self:
@@ -96,15 +106,19 @@ def folder_entries(listed: Any) -> list[Values]:
 def _located(entry: Values, beside: Path) -> Values:
     if "path" not in entry:
         return entry
-    written = Path(str(entry["path"])).expanduser()
-    return entry | {"path": beside / written if (beside / written).exists() else written}
+    written = as_path(str(entry["path"]))
+    if not is_remote(written):
+        written = written.expanduser()
+        if not written.is_absolute() and (nearby := beside / written.as_posix()).exists():
+            written = nearby
+    return entry | {"path": written}
 
 
 def with_folders(values: Values, key: str, given: Any) -> Values:
     """Adds folders to those listed under `key`. One that is listed keeps its settings."""
     entries: dict[Path, Values] = {}
     for entry in folder_entries(values.get(key)) + folder_entries(given):
-        path = Path(str(entry.get("path", "")))
+        path = as_path(str(entry.get("path", "")))
         entries.setdefault(path.resolve(), entry | ({"path": path} if "path" in entry else {}))
     return values | {key: list(entries.values())}
 

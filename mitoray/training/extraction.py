@@ -1,13 +1,15 @@
 """Candidates and their features for every view of every image, through the run's cache."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from mitoray.cluster.workers import Workers
 from mitoray.common.files import key_of
-from mitoray.common.progress import bar
 from mitoray.data.views import View
-from mitoray.features.cache import ArrayCache, Arrays
+from mitoray.features.cache import ArrayCache
 from mitoray.features.embedder import Embedder
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.pipeline import centre_candidate
@@ -15,14 +17,46 @@ from mitoray.segment.candidates import LOWEST_LOGIT, Candidates, Segmenter
 from mitoray.segment.settings import SegmenterShape
 from mitoray.training.plan import Plan
 from mitoray.training.run import Run
-from mitoray.training.stored_networks import StoredNetwork
+from mitoray.training.stored_networks import Network, StoredNetwork
+from mitoray.training.study import Embedded
 
 HIGHEST_CUT = -3.0
 
 
+def _above(cut: float, view: View, peaks: Candidates) -> Candidates:
+    return peaks if view.sample.is_patch else peaks[peaks.logits > cut]
+
+
+@dataclass
+class _Look:
+    """A worker's job: a view's peaks, unless they are known, and with a backbone its features."""
+
+    segmenter: Network[SegmenterShape] | None
+    backbone: Network[BackboneShape] | None = None
+    cut: float = LOWEST_LOGIT
+
+    def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, np.ndarray]:
+        view, peaks = task
+        image = view.read()
+        if peaks is None:
+            assert self.segmenter
+            segmenter = Segmenter(self.segmenter.runner, self.segmenter.notes.shape)
+            if view.sample.is_patch:
+                peaks = centre_candidate(image, segmenter)
+            else:
+                peaks = segmenter.candidates(image, LOWEST_LOGIT)
+        if self.backbone is None:
+            return peaks, np.empty(0)
+        embedder = Embedder(self.backbone.runner, self.backbone.notes.shape)
+        points_um = _above(self.cut, view, peaks).points_um
+        return peaks, embedder.embed(embedder.patches(image, points_um))
+
+
 class Extractor:
-    def __init__(self, run: Run, plan: Plan) -> None:
-        self.plan = plan
+    """Only this process touches the cache. Workers compute what it lacks."""
+
+    def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
+        self.plan, self.workers = plan, workers
         self.cache = ArrayCache(run.folder / "features")
         self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneShape)
         self.segmenter = None
@@ -40,40 +74,62 @@ class Extractor:
         fields = self.plan.training.fields
         if not fields:
             return LOWEST_LOGIT
-        found = [self._peaks(View(field)) for field in bar("Finding candidates", items=fields)]
+        found = self._peaks([View(field) for field in fields])
         logits = np.sort(np.concatenate([peaks.logits for peaks in found]))[::-1]
         mitoses = sum(len(field.mitoses_um) for field in fields)
         wanted = round(self.plan.config.segmenter.candidates_per_mitosis * mitoses)
         return min(HIGHEST_CUT, float(logits[wanted])) if wanted < len(logits) else LOWEST_LOGIT
 
-    def candidates(self, view: View) -> Candidates:
-        """In the view's own coordinates."""
-        peaks = self._peaks(view)
-        return peaks if view.sample.is_patch else peaks[peaks.logits > self.cut]
+    def candidates(self, views: Sequence[View]) -> list[Candidates]:
+        """In each view's own coordinates."""
+        cut = self.cut
+        return [_above(cut, *pair) for pair in zip(views, self._peaks(views), strict=True)]
 
-    def features(self, view: View) -> tuple[Candidates, np.ndarray]:
+    def features(self, views: Sequence[View], label: str = "Features") -> list[Embedded]:
         """The candidates, in the sample's coordinates, and a row of features for each."""
-        found = self.candidates(view)
+        cut, done, tasks = self.cut, {}, {}
+        for index, view in enumerate(views):
+            peaks = self._known_peaks(view)
+            cached = peaks is not None and self.cache.get(self._features_key(view, peaks))
+            if peaks is not None and cached:
+                done[index] = peaks, cached["features"]
+            else:
+                tasks[index] = view, peaks
+        if tasks:
+            job = _Look(self.segmenter and self.segmenter.load(), self.backbone.load(), cut)
+            results = self.workers.map(label, job, list(tasks.values()))
+            for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
+                if known is None:
+                    self.cache.put(self._peaks_key(view), vars(peaks))
+                self.cache.put(self._features_key(view, peaks), {"features": rows})
+                done[index] = peaks, rows
+        embedded = []
+        for index, view in enumerate(views):
+            found, rows = _above(cut, view, done[index][0]), done[index][1]
+            in_sample = Candidates(view.in_sample(found.points_um), found.logits)
+            embedded.append((view.sample, in_sample, rows))
+        return embedded
 
-        def compute() -> Arrays:
-            embedder = Embedder(self.backbone.runner, self.backbone.notes.shape)
-            return {"features": embedder.embed(embedder.patches(view.read(), found.points_um))}
+    def _peaks(self, views: Sequence[View]) -> list[Candidates]:
+        known = [self._known_peaks(view) for view in views]
+        missing = [index for index, peaks in enumerate(known) if peaks is None]
+        if missing and self.segmenter:
+            tasks = [(views[index], None) for index in missing]
+            results = self.workers.map("Finding candidates", _Look(self.segmenter.load()), tasks)
+            for index, (peaks, _) in zip(missing, results, strict=True):
+                self.cache.put(self._peaks_key(views[index]), vars(peaks))
+                known[index] = peaks
+        return [peaks for peaks in known if peaks is not None]
 
-        key = key_of("features", view.identity, self.backbone.identity, found.points_um.tolist())
-        features = self.cache.get(key, compute)["features"]
-        return Candidates(view.in_sample(found.points_um), found.logits), features
-
-    def _peaks(self, view: View) -> Candidates:
-        stored = self.segmenter
-        if stored is None:
+    def _known_peaks(self, view: View) -> Candidates | None:
+        if self.segmenter is None:
             return Candidates(view.centre_um, np.zeros(1, np.float32))
+        arrays = self.cache.get(self._peaks_key(view))
+        return Candidates(**arrays) if arrays else None
 
-        def compute() -> Arrays:
-            segmenter, image = Segmenter(stored.runner, stored.notes.shape), view.read()
-            if view.sample.is_patch:
-                return vars(centre_candidate(image, segmenter))
-            return vars(segmenter.candidates(image, LOWEST_LOGIT))
+    def _peaks_key(self, view: View) -> str:
+        return key_of("peaks", view.identity, self.segmenter and self.segmenter.identity)
 
-        return Candidates(
-            **self.cache.get(key_of("peaks", view.identity, stored.identity), compute)
-        )
+    def _features_key(self, view: View, peaks: Candidates) -> str:
+        points_um = _above(self.cut, view, peaks).points_um
+        return key_of("features", view.identity, self.backbone.identity, points_um.tolist())

@@ -17,39 +17,43 @@ class Journal:
         paths = sorted(folder.glob("trial-*.json"))
         self.trials = [Trial.model_validate_json(path.read_bytes()) for path in paths]
 
-    def add(self, kind: Kind, searcher: str, parameters: Parameters, end: Progress | str) -> None:
+    def add(self, kind: Kind, searcher: str, parameters: Parameters, end: Progress | str) -> Trial:
         """`end` is the last fold's progress, or the error that stopped the trial."""
-        done = None if isinstance(end, str) else end
+        ran = None if isinstance(end, str) else end
         trial = Trial(
-            number=max((trial.number for trial in self.trials), default=0) + 1,
+            number=self.trials[-1].number + 1 if self.trials else 1,
             classifier=kind,
             searcher=searcher,
             parameters=parameters,
-            score=float(np.mean(done.fold_scores)) if done else None,
-            fold_scores=done.fold_scores if done else [],
-            seconds=round(done.seconds, 2) if done else 0,
-            error=None if done else str(end),
+            score=float(np.mean(ran.fold_scores)) if ran and ran.complete else None,
+            fold_scores=ran.fold_scores if ran else [],
+            seconds=round(ran.seconds, 2) if ran else 0,
+            error=None if ran else str(end),
         )
-        if done:
-            content = safetensors.numpy.save({"logits": done.logits})
+        if ran and ran.complete:
+            content = safetensors.numpy.save({"logits": ran.logits})
             write_atomically(self._path(trial, ".safetensors"), content)
-        write_atomically(self._path(trial, ".json"), trial.model_dump_json(indent=1))
+        self.write(trial)
         self.trials.append(trial)
+        return trial
+
+    def write(self, trial: Trial) -> None:
+        write_atomically(self._path(trial, ".json"), trial.model_dump_json(indent=1))
 
     def finished(self, kind: Kind, searcher: str | None = None) -> list[Trial]:
+        """Those that were stopped early too, but none that failed."""
         return [
             trial
             for trial in self.trials
-            if trial.classifier == kind
-            and trial.score is not None
-            and searcher in (None, trial.searcher)
+            if trial.classifier == kind and not trial.error and searcher in (None, trial.searcher)
         ]
 
     def find(self, kind: Kind, parameters: Parameters) -> Trial | None:
-        return next((t for t in self.finished(kind) if t.parameters == parameters), None)
+        scored = (trial for trial in self.finished(kind) if trial.score is not None)
+        return next((trial for trial in scored if trial.parameters == parameters), None)
 
     def logits(self, trial: Trial) -> np.ndarray:
-        return safetensors.numpy.load_file(self._path(trial, ".safetensors"))["logits"]
+        return safetensors.numpy.load(self._path(trial, ".safetensors").read_bytes())["logits"]
 
     def _path(self, trial: Trial, suffix: str) -> Path:
         return self.folder / f"trial-{trial.number:06}{suffix}"

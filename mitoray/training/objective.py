@@ -1,14 +1,18 @@
 """A trial: cross-validation of one set of parameters, a fold at a time."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from mitoray.classifiers.learners import Learner, learner, load_scorer
-from mitoray.classifiers.settings import Kind, Parameters
+from mitoray.classifiers.settings import MemberKind, Parameters
+from mitoray.common.curves import CurveRecorder
+from mitoray.common.device import best_device, cpu_count
 from mitoray.common.errors import MitorayError
+from mitoray.features.columns import Columns, taken
+from mitoray.training.space import PLAIN_ROWS
 from mitoray.training.study import Study
 
 
@@ -19,29 +23,52 @@ class Progress:
     fold_scores: list[float]
     logits: np.ndarray
     seconds: float
+    complete: bool
 
 
+@dataclass
 class Objective:
-    """Prepares each fold once, for all the trials that it runs."""
+    """Prepares each fold's rows once, where it runs, for all the trials that use them."""
 
-    def __init__(self, study: Study, kind: Kind, device: str, threads: int) -> None:
-        self.study, self.kind, self.device, self.threads = study, kind, device, threads
-        self.learners: dict[int, Learner] = {}
+    study: Study
+    learners: dict[tuple[MemberKind, int | None, Columns], Learner] = field(default_factory=dict)
 
-    def trial(self, parameters: Parameters) -> Iterator[Progress]:
+    def trial(
+        self, kind: MemberKind, parameters: Parameters, bars: Sequence[float] = ()
+    ) -> Progress:
+        """Stops after the first fold at which the mean score is below that fold's bar."""
+        for fold, progress in enumerate(self.folds(kind, parameters)):
+            if fold < len(bars) and np.mean(progress.fold_scores) < bars[fold]:
+                break
+        return progress
+
+    def folds(self, kind: MemberKind, parameters: Parameters) -> Iterator[Progress]:
         study, started = self.study, time.monotonic()
         logits, scores = np.zeros(len(study.labels), np.float32), []
         for index, fold in enumerate(study.folds):
-            if index not in self.learners:
-                rows = study.features[fold.fitted], study.labels[fold.fitted]
-                self.learners[index] = learner(self.kind, *rows, self.device, self.threads)
-            model = self.learners[index].fit(parameters, study.seed)
+            model = self.fit(kind, parameters, index)
             if len(fold.predicted):
-                scorer = load_scorer(self.kind, model, self.threads)
-                logits[fold.predicted] = scorer(study.features[fold.predicted])
+                features = taken(study.features[fold.predicted], study.columns(parameters))
+                logits[fold.predicted] = load_scorer(kind, model, cpu_count())(features)
             if not np.isfinite(logits).all():
-                raise MitorayError(
-                    f"The {self.kind} diverged. Lower classifier.{self.kind}.learning_rate."
-                )
-            scores.append(study.fold_score([logits], fold))
-            yield Progress(list(scores), logits, time.monotonic() - started)
+                raise MitorayError(f"The {kind} diverged. Lower classifier.{kind}.learning_rate.")
+            scores.append(study.fold_score(logits, fold))
+            seconds = time.monotonic() - started
+            yield Progress(list(scores), logits, seconds, len(scores) == len(study.folds))
+
+    def fit(
+        self,
+        kind: MemberKind,
+        parameters: Parameters,
+        fold: int | None = None,
+        curve: CurveRecorder | None = None,
+    ) -> bytes:
+        """On one fold's training rows, or on all rows."""
+        study, columns = self.study, self.study.columns(parameters)
+        rows = slice(None) if fold is None else study.folds[fold].fitted
+        if (kind, fold, columns) not in self.learners:
+            table = taken(study.features[rows], columns), study.labels[rows]
+            self.learners[kind, fold, columns] = learner(kind, *table, best_device(), cpu_count())
+        own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
+        weights = study.weights(rows, parameters)
+        return self.learners[kind, fold, columns].fit(own, weights, study.seed, curve)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import digest_of, key_of
+from mitoray.common.storage import as_path, reachable
 from mitoray.data.dataset import check_shared_mpp, read_dataset
 from mitoray.data.records import Dataset, Sample
 from mitoray.data.splits import spare_cases
@@ -34,7 +35,8 @@ class Plan:
 
     @cached_property
     def recipe(self) -> str:
-        settings = self.config.model_dump(include={"seed", "classifier", "search"})
+        settings = self.config.model_dump(include={"seed", "classifier"})
+        settings["search"] = self.config.search.identity
         samples = self.training.identity
         per_mitosis = self.config.segmenter.candidates_per_mitosis
         return key_of(settings, samples, self.segmenter_key, self.backbone_key, per_mitosis)
@@ -116,11 +118,11 @@ def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str]:
 def _weights_key(weights: str, section: str, seed: int) -> object:
     if weights in ("pretrained", "random"):
         return weights, seed if weights == "random" else None
-    if not Path(weights).is_file():
+    if not reachable(weights).is_file():
         raise UsageError(
             f"{weights}: no such file. Set {section}.weights to a checkpoint, or to 'pretrained'."
         )
-    return digest_of(Path(weights))
+    return digest_of(as_path(weights))
 
 
 def _check_classes(training: Dataset, config: Config) -> None:

@@ -7,24 +7,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import filelock
 import yaml
 from pydantic import BaseModel
 
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import write_atomically
+from mitoray.common.locks import LOCK, exclusive
+from mitoray.common.storage import StoredPath, is_remote, reachable
 from mitoray.data.records import Dataset, Sample
 from mitoray.geometry.points import as_points
 from mitoray.pipeline.bundle import MANIFEST, Bundle, open_bundle
 from mitoray.training.config import Config
 from mitoray.training.plan import Plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEMO_DATA = "synthetic-tissue"
 
 
 class StoredSample(BaseModel):
-    path: Path
+    path: StoredPath
     digest: str
     case: str
     mpp: float
@@ -73,9 +74,14 @@ class Record(BaseModel):
         return Plan(self.config, training, test, self.synthetic, *keys)
 
 
+def _is_harmless(path: Path) -> bool:
+    """What may be there before the record is: the demo draws its data first."""
+    return path.name in (DEMO_DATA, LOCK, ".DS_Store", ".gitkeep") or path.match(".*.draft")
+
+
 class Run:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = reachable(folder)
         self.record_path = self.folder / "run.json"
         self.bundle_folder = self.folder / "bundle"
         self.report_path = self.folder / "report.html"
@@ -84,32 +90,19 @@ class Run:
         """The folder must be new, empty or a run."""
         if self.record_path.is_file():
             self.record()
-        elif self.folder.is_file() or set(self.folder.glob("*")) - self._harmless():
+        elif self.folder.is_file() or not all(map(_is_harmless, self.folder.glob("*"))):
             raise UsageError(
                 f"{self.folder}: holds something that is not a mitoray run."
                 " Give --out a new or empty folder."
             )
 
-    def _harmless(self) -> set[Path]:
-        """What may be there before the record is: the demo draws its data first."""
-        return {self.folder / name for name in (DEMO_DATA, ".lock", ".DS_Store", ".gitkeep")}
-
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise MitorayError(
-                f"{self.folder}: is in use by another mitoray command. Wait for it, or stop it."
-            ) from None
-        try:
-            for draft in self.folder.glob("*/.*.draft"):  # left by a command that was killed
-                shutil.rmtree(draft, ignore_errors=True)
+        with exclusive(self.folder):
+            if not is_remote(self.folder):
+                for draft in list(self.folder.rglob(".*.draft")):  # left by a killed command
+                    (shutil.rmtree if draft.is_dir() else Path.unlink)(draft)
             yield
-        finally:
-            lock.release()
 
     def record(self) -> Record:
         try:
@@ -123,7 +116,8 @@ class Run:
                 " Name a folder that 'mitoray train' made, or a new one for --out."
             ) from None
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan) -> Plan:
+        """Records the plan, and returns it as recorded: with paths that hold in any process."""
         config = plan.config.model_copy(
             update={
                 key: tuple(f.model_copy(update={"path": f.path.absolute()}) for f in folders)
@@ -142,9 +136,10 @@ class Run:
         write_atomically(self.record_path, record.model_dump_json())
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         write_atomically(self.folder / "config.yaml", text)
+        return record.plan()
 
     def update(self, **changes: object) -> None:
-        record = self.record().model_copy(update=changes)
+        record = self.record().model_copy(update={"format_version": FORMAT_VERSION, **changes})
         write_atomically(self.record_path, record.model_dump_json())
 
     def stage(self, name: str, key: str) -> Path:

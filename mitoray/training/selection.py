@@ -1,47 +1,93 @@
-"""From trials to a model: the winners, the calibration and the threshold."""
+"""From trials to a model: its members, their blend, the calibration and the threshold."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.numbers import sigmoid
 from mitoray.pipeline.manifest import Decision
+from mitoray.pipeline.scoring import fused
 from mitoray.search.trials import Trial
-from mitoray.training.journal import Journal
+from mitoray.training.space import PLAIN_ROWS
 from mitoray.training.study import Study
+
+MEMORISED_LOGIT = 2.0
+"""How much higher a segmenter scores the mitoses that it trained on than unseen ones.
+
+Its scores for other cells do not move. Unless this is taken off, any search trusts it too far.
+"""
+
+TRIALS_PER_AVERAGED = 4
+LINEAR: Parameters = {"penalty": 300.0, **PLAIN_ROWS}
+LINEAR_SHARES = (0.0, 0.25, 0.5, 0.75)
+WEIGHT_FACTORS = (1.0, 0.7, 0.5, 0.35, 1.4)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A member-to-be, with its logits for rows that it did not fit."""
+
+    kind: MemberKind
+    parameters: Parameters
+    logits: np.ndarray
+    share: float = 1.0
 
 
 @dataclass(frozen=True)
 class Choice:
-    trials: list[Trial]
-    score: float
-    decision: Decision
+    study: Study
+    parts: Sequence[Part]
+    segmenter_weight: float
+
+    @cached_property
+    def score(self) -> float:
+        """The mean over the folds, as it would be with a segmenter that had not seen them."""
+        scores = self._fused(self.study.prior - MEMORISED_LOGIT * self.study.labels)
+        return float(np.mean([self.study.fold_score(scores, fold) for fold in self.study.folds]))
+
+    def decision(self) -> Decision:
+        study, scores = self.study, self._fused(self.study.prior)
+        rows = np.concatenate([fold.predicted for fold in study.folds])
+        slope, intercept = _platt(scores[rows], study.labels[rows])
+        measure = "balanced_accuracy" if study.patches_only else "f1"
+        cut = study.ranking(scores, study.folds).plateau_middle(measure)
+        threshold = float(sigmoid(slope * cut + intercept))
+        return Decision(slope=slope, intercept=intercept, threshold=threshold)
+
+    def _fused(self, prior: np.ndarray) -> np.ndarray:
+        logits, shares = zip(*((part.logits, part.share) for part in self.parts), strict=True)
+        return fused(logits, shares, prior, self.segmenter_weight)
 
 
-def winner(untuned: Trial, rivals: Sequence[Trial]) -> Trial:
-    """The best trial whose gain over the untuned one, fold by fold, exceeds its standard error."""
-
-    def beats_noise(trial: Trial) -> bool:
-        gains = np.subtract(trial.fold_scores, untuned.fold_scores)
-        noise = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else 0.01
-        return bool(gains.mean() > noise)
-
-    return max([untuned, *filter(beats_noise, rivals)], key=lambda trial: trial.score or 0)
+def best_few(trials: Sequence[Trial], most: int) -> list[Trial]:
+    """The single best trial owes its place partly to luck, so the best quarter is averaged."""
+    scored = sorted((t for t in trials if t.score is not None), key=lambda t: -(t.score or 0))
+    return scored[: min(most, max(1, len(trials) // TRIALS_PER_AVERAGED))]
 
 
-def choose(study: Study, journal: Journal, members: list[Trial]) -> Choice:
-    """Scores the members together, and sets the decision, on rows that they did not fit."""
-    logits = [journal.logits(trial) for trial in members]
-    score = float(np.mean([study.fold_score(logits, fold) for fold in study.folds]))
-    scores = study.fuse(logits)
-    rows = np.concatenate([fold.predicted for fold in study.folds])
-    slope, intercept = _platt(scores[rows], study.labels[rows])
-    measure = "balanced_accuracy" if study.patches_only else "f1"
-    cut = study.ranking(scores, study.folds).plateau_middle(measure)
-    threshold = float(sigmoid(slope * cut + intercept))
-    return Choice(members, score, Decision(slope=slope, intercept=intercept, threshold=threshold))
+def blend(
+    study: Study, groups: Sequence[Sequence[Part]], linear: np.ndarray | None, free_weight: bool
+) -> Choice:
+    """The best share for the linear model and weight for the segmenter. Groups count equally."""
+
+    def choice(linear_share: float, factor: float) -> Choice:
+        parts = [
+            Part(p.kind, p.parameters, p.logits, (1 - linear_share) / len(groups) / len(group))
+            for group in groups
+            for p in group
+        ]
+        if linear is not None and linear_share:
+            parts.append(Part("linear", LINEAR, linear, linear_share))
+        return Choice(study, parts, factor * study.segmenter_weight)
+
+    shares = LINEAR_SHARES[: 1 if linear is None else None]
+    factors = WEIGHT_FACTORS[: None if free_weight and study.segmenter_weight else 1]
+    return max(itertools.starmap(choice, itertools.product(shares, factors)), key=lambda c: c.score)
 
 
 def _platt(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:

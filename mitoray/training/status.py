@@ -5,25 +5,28 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mitoray.common.files import key_of
+from mitoray.common.storage import StoredPath
 from mitoray.evaluation.scores import Evaluation
 from mitoray.pipeline.manifest import Manifest
 from mitoray.search.trials import Trial
 from mitoray.training.journal import Journal
 from mitoray.training.plan import Plan
 from mitoray.training.run import Run
+from mitoray.training.stored_networks import is_stored
 
 
 class Status(BaseModel, frozen=True):
     """`best` holds a search score, which steers the search. Only `quality` measures the model."""
 
-    run: Path
+    run: StoredPath
     stages: dict[str, bool]
     trials: int
     failed_trials: int
+    stopped_trials: int
     best: Trial | None
     model: str | None
     quality: Evaluation | None
-    report: Path | None
+    report: StoredPath | None
     notes: list[str]
 
 
@@ -39,7 +42,7 @@ def read_status(run: Run) -> Status:
     trials = Journal(run.stage("search", record.study)).trials if record.study else []
     finished = [trial for trial in trials if trial.score is not None and plan.folds.groups]
     keys = {"segmenter": plan.segmenter_key, "backbone": plan.backbone_key}
-    stages = {name: run.stage(name, key).exists() for name, key in keys.items() if key}
+    stages = {name: is_stored(run.stage(name, key)) for name, key in keys.items() if key}
     stages["features"] = record.study is not None
     stages["search"] = manifest is not None and record.tuning is None
     stages["bundle"] = manifest is not None
@@ -51,6 +54,7 @@ def read_status(run: Run) -> Status:
         stages=stages,
         trials=len(trials),
         failed_trials=sum(trial.error is not None for trial in trials),
+        stopped_trials=sum(trial.score is None and not trial.error for trial in trials),
         best=max(finished, key=lambda trial: trial.score or 0, default=None),
         model=manifest.model_id if manifest else None,
         quality=quality,

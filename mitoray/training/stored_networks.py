@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
 from mitoray.common.curves import Curve
 from mitoray.common.device import best_device
+from mitoray.common.files import write_atomically
 from mitoray.common.onnx_runner import Runner
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.manifest import NetworkFiles
@@ -20,9 +21,41 @@ NOTES = "network.json"
 
 
 class NetworkNotes(BaseModel, Generic[Shape]):
+    """`channels` are those of each of a backbone's layers. Runs of format 1 lack them."""
+
     shape: Shape
     files: NetworkFiles
     curve: Curve | None
+    channels: tuple[int, ...] = ()
+
+
+class SegmenterNotes(NetworkNotes[SegmenterShape]):
+    pass
+
+
+class BackboneNotes(NetworkNotes[BackboneShape]):
+    pass
+
+
+NOTES_OF: dict[type, Any] = {SegmenterShape: SegmenterNotes, BackboneShape: BackboneNotes}
+"""Named classes, which unlike a generic's instances can be sent to a worker."""
+
+
+@dataclass
+class Network(Generic[Shape]):
+    """Whole in memory, so it can go to and from a node that does not see the run."""
+
+    notes: NetworkNotes[Shape]
+    contents: dict[str, bytes]
+
+    @cached_property
+    def runner(self) -> Runner:
+        notes = self.notes
+        return open_network(notes.shape, notes.files, self.contents.__getitem__, best_device())
+
+
+def is_stored(folder: Path) -> bool:
+    return (folder / NOTES).exists()
 
 
 @dataclass
@@ -32,20 +65,19 @@ class StoredNetwork(Generic[Shape]):
 
     @cached_property
     def notes(self) -> NetworkNotes[Shape]:
-        text = (self.folder / NOTES).read_bytes()
-        return NetworkNotes[self.kind].model_validate_json(text)  # type: ignore[name-defined]
+        return NOTES_OF[self.kind].model_validate_json((self.folder / NOTES).read_bytes())
 
-    @property
+    @cached_property
     def identity(self) -> object:
         """What its outputs depend on. The file's name is the digest of the weights."""
         return self.notes.files.safetensors, self.notes.shape.model_dump()
 
-    @cached_property
-    def runner(self) -> Runner:
-        return open_network(self.notes.shape, self.notes.files, self.read, best_device())
+    def load(self) -> Network[Shape]:
+        names = self.notes.files.model_dump().values()
+        return Network(self.notes, {name: (self.folder / name).read_bytes() for name in names})
 
-    def read(self, name: str) -> bytes:
-        return (self.folder / name).read_bytes()
-
-    def contents(self) -> dict[str, bytes]:
-        return {name: self.read(name) for name in self.notes.files.model_dump().values()}
+    def store(self, network: Network[Shape]) -> None:
+        """The notes come last: without them there is no network."""
+        for name, content in network.contents.items():
+            write_atomically(self.folder / name, content)
+        write_atomically(self.folder / NOTES, network.notes.model_dump_json(indent=1))

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mitoray.classifiers.settings import Parameters
 from mitoray.common.errors import MitorayError
 from mitoray.common.files import key_of
 from mitoray.data.records import Sample
 from mitoray.evaluation.metrics import Ranking
 from mitoray.evaluation.outcomes import judge
+from mitoray.features.columns import Columns, Layout
+from mitoray.features.settings import BackboneShape
 from mitoray.geometry.matching import MATCH_RADIUS_UM
 from mitoray.geometry.points import nearest_distance
-from mitoray.pipeline.scoring import fused
 from mitoray.segment.candidates import Candidates
 from mitoray.training.plan import Plan
+from mitoray.training.stored_networks import NetworkNotes
 
 Embedded = tuple[Sample, Candidates, np.ndarray]
+FEW_ROWS = 20.0
+"""Added to the size of every case, so that balancing does not blow up the smallest."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Study:
 
     key: str
     features: np.ndarray
+    layout: Layout
+    cases: np.ndarray
     points_um: np.ndarray
     prior: np.ndarray
     labels: np.ndarray
@@ -42,16 +49,25 @@ class Study:
     patches_only: bool
     seed: int
 
-    def fuse(self, member_logits: Sequence[np.ndarray]) -> np.ndarray:
-        return fused(member_logits, self.prior, self.segmenter_weight)
+    def columns(self, parameters: Parameters) -> Columns:
+        return self.layout.columns(parameters["layer"], parameters["pool_um"])
+
+    def weights(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
+        """With a mean of 1. At a `case_balance` of 1, large cases count about equally."""
+        labels = self.labels[rows]
+        groups = 2 * self.cases[rows] + labels
+        weights = (np.bincount(groups)[groups] + FEW_ROWS) ** -float(parameters["case_balance"])
+        weights[labels] *= float(parameters["positive_weight"]) / weights[labels].mean()
+        weights[~labels] /= weights[~labels].mean()
+        return np.asarray(weights / weights.mean())
 
     def ranking(self, scores: np.ndarray, folds: Sequence[Fold]) -> Ranking:
         views = (view for fold in folds for view in fold.views)
         return Ranking([judge(s, self.points_um[rows], scores[rows]) for s, rows in views])
 
-    def fold_score(self, member_logits: Sequence[np.ndarray], fold: Fold) -> float:
-        """Average precision of the final score; AUC for patches."""
-        ranking = self.ranking(self.fuse(member_logits), [fold])
+    def fold_score(self, scores: np.ndarray, fold: Fold) -> float:
+        """Average precision; AUC for patches."""
+        ranking = self.ranking(scores, [fold])
         return ranking.auc() if self.patches_only else ranking.average_precision()
 
 
@@ -69,7 +85,9 @@ def require_both_classes(labels: np.ndarray) -> np.ndarray:
     return labels
 
 
-def build_study(views: Sequence[Embedded], plan: Plan, sources: object) -> Study:
+def build_study(
+    views: Sequence[Embedded], plan: Plan, sources: object, backbone: NetworkNotes[BackboneShape]
+) -> Study:
     """`sources` identifies the networks that the views went through."""
     samples, candidates, features = zip(*views, strict=True)
     sizes = [len(found) for found in candidates]
@@ -96,9 +114,14 @@ def build_study(views: Sequence[Embedded], plan: Plan, sources: object) -> Study
     weight = 0 if patches_only else config.classifier.segmenter_weight
     groups = [sorted(group) for group in plan.folds.groups]
     content = [(sample.key, sample.case) for sample in samples]
+    table, layout = np.concatenate([part for part in features if len(part)]), Layout()
+    if backbone.channels and (shape := backbone.shape).layers:
+        layout = Layout(shape.layers, backbone.channels, shape.pool_um, table.shape[1])
     return Study(
         key=key_of(sources, content, sizes, groups, weight, config.seed),
-        features=np.concatenate([part for part in features if len(part)]),
+        features=table,
+        layout=layout,
+        cases=np.repeat(np.unique([s.case for s in samples], return_inverse=True)[1], sizes),
         points_um=np.concatenate([found.points_um for found in candidates]),
         prior=np.concatenate([found.logits for found in candidates]),
         labels=labels,

@@ -87,6 +87,10 @@ def test_a_stored_classifier_separates_new_rows_and_repeats_with_its_seed(kind):
     assert all(span.low <= parameters[name] <= span.high for name, span in SPACES[kind].items())
     assert parameters.keys() == SPACES[kind].keys()
     rows = learner(kind, features[:700], labels[:700], "cpu", 2)
-    model = rows.fit(parameters, seed=1)
-    assert model == rows.fit(parameters, seed=1) != rows.fit(parameters, seed=2)
+    model = rows.fit(parameters, np.ones(700), seed=1)
+    assert (
+        model
+        == rows.fit(parameters, np.ones(700), seed=1)
+        != rows.fit(parameters, np.ones(700), seed=2)
+    )
     assert np.mean((load_scorer(kind, model, 1)(features[700:]) > 0) == labels[700:]) > 0.85

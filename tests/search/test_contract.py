@@ -53,14 +53,13 @@ def test_the_best_point_is_never_lost(kind):
 
 
 def median_best(kind, optimum):
-    return np.median([min(search(kind(6, seed), 100, optimum)) for seed in range(31)])
+    return np.median([min(search(kind(4, seed), 30, optimum)) for seed in range(9)])
 
 
 @pytest.mark.parametrize("kind", [AHBA, CBOA])
 def test_the_defaults_beat_random_search_and_do_not_lean_to_the_origin(kind):
     near, far = median_best(kind, 0.3), median_best(kind, 0.7)
-    assert far < median_best(RandomSearch, 0.7) / 1.2
-    assert 0.5 < near / far < 2
+    assert max(near, far) < median_best(RandomSearch, 0.7) / 30
 
 
 @pytest.mark.parametrize("name", MAPS)

@@ -26,7 +26,9 @@ def seated(kind):
 
 def flight(kind, z, forage):
     """The diagonal's r, the kind of flight, the axes' order, z, the foraging, and spare points."""
-    return Dice(0.5, kind, np.array([1, 0]), z, forage, np.array([0.11, 0.22]))
+    return Dice(
+        np.array([0.5]), np.array([kind]), np.array([[0.9, 0.1]]), z, forage, np.array([0.11, 0.22])
+    )
 
 
 def test_hummingbirds():

@@ -1,0 +1,81 @@
+"""A job mapped over items by Ray actors, which may start late and may die."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from mitoray.cluster.placement import Placement
+from mitoray.common.errors import MitorayError
+from mitoray.common.progress import notice
+
+ATTEMPTS = 3
+PATIENCE_S = 30
+
+
+class _Worker:
+    def start(self, job: Callable[[Any], Any], placement: Placement) -> None:
+        placement.settle()
+        self.job = job
+
+    def run(self, item: Any) -> Any:
+        return self.job(item)
+
+
+def waiting_notice(placement: Placement) -> None:
+    notice(
+        f"Waiting for a node with {placement.cpus} CPUs and {placement.gpus:g} GPUs free."
+        " The cluster is busy, or is still starting one."
+    )
+
+
+def pool_map(
+    job: Callable[[Any], Any], items: Sequence[Any], placement: Placement
+) -> Iterator[Any]:
+    """The results in order. An item goes only to a worker that is up, so none waits for a node."""
+    kind = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_Worker)
+    shared, actors = ray.put(job), []
+    open_calls: dict[Any, tuple[Any, int | None]] = {}
+    queue, results, idle = list(range(len(items))), {}, []
+    deaths: Counter[int | None] = Counter()
+
+    def hire() -> None:
+        actors.append(kind.remote())
+        open_calls[actors[-1].start.remote(shared, placement)] = actors[-1], None
+
+    def collect(call: Any) -> None:
+        actor, index = open_calls.pop(call)
+        try:
+            results[index] = ray.get(call)
+            idle.append(actor)
+        except RayActorError as error:
+            deaths[index] += 1
+            if deaths[index] >= ATTEMPTS * (placement.workers if index is None else 1):
+                raise MitorayError(
+                    f"Workers keep dying ({str(error).strip().splitlines()[-1]}). If they lack"
+                    " memory, raise resources.cpus. Repeat the command to resume."
+                ) from error
+            if index is not None:
+                heapq.heappush(queue, index)
+            hire()
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, MitorayError) else error from None
+
+    try:
+        for _ in range(placement.workers):
+            hire()
+        if not ray.wait(list(open_calls), timeout=PATIENCE_S, fetch_local=False)[0]:
+            waiting_notice(placement)
+        for wanted in range(len(items)):
+            while wanted not in results:
+                collect(ray.wait(list(open_calls))[0][0])
+                while idle and queue:
+                    actor, index = idle.pop(), heapq.heappop(queue)
+                    open_calls[actor.run.remote(items[index])] = actor, index
+            yield results.pop(wanted)
+    finally:
+        for actor in actors:
+            ray.kill(actor)

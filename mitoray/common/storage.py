@@ -1,0 +1,63 @@
+"""Local paths and storage URIs, behind pathlib's interface."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from pydantic import PlainSerializer, PlainValidator
+
+from mitoray.common.errors import MitorayError
+
+
+def as_path(given: Any) -> Path:
+    """A URI gives a `UPath`, which has Path's methods but cannot be passed to `open`."""
+    if not re.match(r"[a-zA-Z][\w+.-]+://", str(given)):
+        return Path(given)
+    from upath import UPath
+
+    try:
+        # Other commands write there too, so no listing may be remembered.
+        path = UPath(str(given), use_listings_cache=False)
+    except ValueError as error:
+        raise MitorayError(f"{given}: {error}. Give a path, or a URI such as s3://.") from None
+    return Path(path.path) if path.protocol == "file" else cast(Path, path)
+
+
+def _validated(value: Any) -> Path:
+    if not isinstance(value, str) and not hasattr(value, "iterdir"):
+        raise ValueError("it is no path")
+    return as_path(value)
+
+
+StoredPath = Annotated[Path, PlainValidator(_validated), PlainSerializer(str, when_used="json")]
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def reachable(given: str | Path) -> Path:
+    """As `as_path`, once its storage has answered."""
+    path = as_path(given)
+    if is_remote(path):
+        try:
+            path.exists()
+        except Exception as error:  # the stores' clients share no error type
+            raise MitorayError(
+                f"{path}: cannot be reached ({type(error).__name__}: {error}). Check the URI, your"
+                " credentials, and that its driver is installed (for S3: the extra 'mitoray[s3]')."
+            ) from error
+    return path
+
+
+def make_folder(folder: Path) -> None:
+    """An object store has no folders, and must not be given a bucket by a slip in a name."""
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def remote_files(folder: Any) -> list[Path]:
+    """Every object below `folder`, in one listing."""
+    prefix = folder.path.rstrip("/") + "/"
+    names = (name.removeprefix(prefix) for name in folder.fs.find(prefix))
+    return [folder / name for name in names if name and not name.endswith("/")]

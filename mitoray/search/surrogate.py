@@ -1,0 +1,115 @@
+"""What the trials so far say of points that nobody has tried."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+from threadpoolctl import ThreadpoolController
+
+from mitoray.search.axes import Axis
+from mitoray.search.process import GaussianProcess
+
+Promise = Callable[[np.ndarray], np.ndarray]
+"""From points (n, axes) to how much each is worth trying."""
+
+MODELLED, BEST_MODELLED = 128, 96
+"""The process sees the best trials and the latest others, so a suggestion's time is bounded."""
+
+REFIT_GROWTH = 1.04
+"""The hyperparameters are fitted again when the trials have grown by this factor."""
+
+OPTION_WEIGHT = 0.3
+
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """Matrices this small gain nothing from threads, and the other cores are running trials."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+class Surrogate:
+    """Remembers every point that was tried or is in flight."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = axes
+        self.points: list[np.ndarray] = []
+        self.values: list[float] = []
+        self.in_flight: list[np.ndarray] = []
+        self.taken: set[bytes] = set()
+        # A choice has a column for each option, so any two options are equally far apart.
+        widths = [len(axis.options or (0,)) for axis in axes]
+        self._axis_of = np.repeat(np.arange(len(axes)), widths)
+        self._option = np.concatenate([np.arange(width) for width in widths])
+        self._options = np.repeat([len(axis.options or ()) for axis in axes], widths)
+        self.process, self._fitted_to = GaussianProcess(self._axis_of), 0
+
+    def snap(self, points: np.ndarray) -> np.ndarray:
+        return np.stack([axis.snap(points[..., i]) for i, axis in enumerate(self.axes)], axis=-1)
+
+    def is_new(self, point: np.ndarray) -> bool:
+        return _name(point) not in self.taken
+
+    def send(self, point: np.ndarray) -> None:
+        self.taken.add(_name(point))
+        self.in_flight.append(point)
+
+    def record(self, point: np.ndarray, value: float) -> None:
+        self.taken.add(_name(point))
+        self.in_flight = [other for other in self.in_flight if other is not point]
+        self.points.append(point)
+        self.values.append(value)
+
+    def promise(self) -> Promise | None:
+        """The expected improvement, once two trials differ."""
+        values = np.nan_to_num(self.values, nan=np.inf, posinf=np.inf, neginf=np.inf)
+        if len(set(values)) < 2:
+            return None
+        order = np.argsort(values, kind="stable")
+        latest = np.sort(order[BEST_MODELLED:])[BEST_MODELLED - MODELLED :]
+        kept = np.append(order[:BEST_MODELLED], latest)
+        inputs = self._inputs(np.array([self.points[index] for index in kept]))
+        targets, process = _warped(values[kept]), self.process
+        if len(values) >= REFIT_GROWTH * self._fitted_to:
+            process.fit(inputs, targets)
+            self._fitted_to = len(values)
+        process.condition(inputs, targets)
+        best = process.predict(inputs)[0].min()
+        if self.in_flight:
+            # Believed a little worse than forecast, they send the next point elsewhere.
+            flying = self._inputs(np.array(self.in_flight[-MODELLED // 2 :]))
+            mean, deviation = process.predict(flying)
+            believed = np.maximum(mean + deviation / 2, best)
+            process.condition(np.vstack([inputs, flying]), np.append(targets, believed))
+
+        def improvement(points: np.ndarray) -> np.ndarray:
+            mean, deviation = process.predict(self._inputs(points))
+            z = (best - mean) / deviation
+            return np.asarray(deviation * (z * ndtr(z) + np.exp(-z * z / 2) / (2 * np.pi) ** 0.5))
+
+        return improvement
+
+    def _inputs(self, points: np.ndarray) -> np.ndarray:
+        shares = points[:, self._axis_of]
+        chosen = (shares * self._options).astype(int) == self._option
+        return np.where(self._options, OPTION_WEIGHT * chosen, shares)
+
+
+def _name(point: np.ndarray) -> bytes:
+    return point.astype(np.float32).tobytes()
+
+
+def _warped(values: np.ndarray) -> np.ndarray:
+    """Gaps to the best, the wide ones shrunk. Zero, the prior mean, is the worst trial.
+
+    A failed trial counts as the worst too.
+    """
+    finite = values[np.isfinite(values)]
+    gaps = np.minimum(values, finite.max()) - finite.min()
+    if not gaps.any():
+        return np.where(np.isfinite(values), -1.0, 0.0)
+    shrunk = np.log1p(gaps / (2 * np.median(gaps[gaps > 0])))
+    return np.asarray((shrunk - shrunk.max()) / shrunk.std())

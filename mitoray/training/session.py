@@ -1,0 +1,117 @@
+"""A run's features and journal in memory: searching them, and choosing a model from them."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import numpy as np
+
+from mitoray.classifiers.settings import ClassifierSettings, Kind, Parameters
+from mitoray.common.errors import MitorayError
+from mitoray.common.progress import notice
+from mitoray.data.views import View
+from mitoray.pipeline.manifest import Manifest
+from mitoray.search.settings import SearchSettings
+from mitoray.search.trials import UNTUNED, Trial
+from mitoray.training.extraction import Extractor
+from mitoray.training.journal import Journal
+from mitoray.training.migration import upgrade_journal
+from mitoray.training.objective import Objective
+from mitoray.training.run import Run
+from mitoray.training.selection import LINEAR, Choice, Part, best_few, blend
+from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
+from mitoray.training.study import Study, build_study
+
+IN_FLIGHT_SHARE = 0.25
+"""A swarm learns from finished trials, so no more than this share of them run at once."""
+
+
+def read_study(extractor: Extractor) -> Study:
+    plan, config = extractor.plan, extractor.plan.config
+    copies = range(1 + config.classifier.copies)
+    views = [View(sample, copy, config.seed) for sample in plan.examples for copy in copies]
+    networks = [stored.identity for stored in (extractor.segmenter, extractor.backbone) if stored]
+    sources = networks, extractor.cut
+    return build_study(extractor.features(views), plan, sources, extractor.backbone.notes)
+
+
+class Session:
+    def __init__(self, run: Run, extractor: Extractor) -> None:
+        self.workers, self.study = extractor.workers, read_study(extractor)
+        self.journal = Journal(run.stage("search", self.study.key))
+        upgrade_journal(self.journal, self.study)
+        run.update(study=self.study.key)
+
+    def search(
+        self, classifier: ClassifierSettings, search: SearchSettings, targets: Mapping[Kind, int]
+    ) -> None:
+        """Brings each classifier to the untuned trial plus its target of this searcher's."""
+        before = len(self.journal.trials)
+        for kind, target in targets.items():
+            first = untuned(classifier, kind)
+            lacks_first = self.journal.find(kind, first) is None
+            missing = target - len(self.journal.finished(kind, search.label))
+            if missing > 0 and trial_space(kind, self.study.layout, search.fixed):
+                self._run_trials(kind, first, search, missing + lacks_first)
+            elif lacks_first:
+                trial = partial(Objective(self.study).trial, kind, first)
+                self.journal.add(kind, UNTUNED, first, self.workers.call(f"Scoring {kind}", trial))
+        if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
+            notice(f"{len(errors)} trials failed, the last with: {errors[-1]}")
+
+    def _run_trials(
+        self, kind: Kind, first: Parameters, search: SearchSettings, count: int
+    ) -> None:
+        placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
+        from mitoray.training.ledger import Ledger
+        from mitoray.training.tuner import run_trials
+
+        space = trial_space(kind, self.study.layout, search.fixed)
+        ledger = Ledger(self.journal, kind, first, space, search, self.study.seed)
+        run_trials(Objective(self.study), ledger, count, placement)
+
+    def choose(self, classifier: ClassifierSettings, search: SearchSettings, own: bool) -> Choice:
+        """From all the trials, or from those that `search` alone calls for."""
+        firsts, groups, searched = [], [], False
+        for kind in classifier.kinds:
+            first = self.journal.find(kind, untuned(classifier, kind))
+            if first is None:
+                raise MitorayError(
+                    f"The untuned {kind} trial failed, as {self.journal.folder} records."
+                    f" Check classifier.{kind} in the configuration, and repeat the command."
+                )
+            rivals = [
+                trial
+                for trial in self.journal.finished(kind, search.label if own else None)
+                if trial is not first
+                and all(trial.parameters.get(k) == first.parameters.get(k) for k in search.fixed)
+            ][: search.trials - 1 if own else None]
+            searched |= bool(rivals)
+            firsts.append(self._part(first))
+            groups.append([self._part(t) for t in best_few([first, *rivals], search.averaged)])
+        plain = Choice(self.study, firsts, self.study.segmenter_weight)
+        if not searched:
+            return plain
+        linear = None if "linear_share" in search.fixed else self._linear_logits
+        tuned = blend(self.study, groups, linear, "segmenter_weight" not in search.fixed)
+        return tuned if tuned.score > plain.score else plain
+
+    def score_of(self, manifest: Manifest) -> float:
+        """A bundle's search score. That of format 1 is on another scale, so it is worked out."""
+        if manifest.format_version > 1:
+            return manifest.origin.search_score or 0
+        stored = [(m.kind, m.parameters | PLAIN_ROWS) for m in manifest.members]
+        trials = {
+            t.classifier: t
+            for t in self.journal.trials
+            if (t.classifier, t.parameters) in stored and t.score
+        }
+        parts = [self._part(trial) for trial in trials.values()]
+        return Choice(self.study, parts, self.study.segmenter_weight).score if parts else 0
+
+    @cached_property
+    def _linear_logits(self) -> np.ndarray:
+        trial = partial(Objective(self.study).trial, "linear", LINEAR)
+        return self.workers.call("Scoring a linear model", trial).logits
+
+    def _part(self, trial: Trial) -> Part:
+        return Part(trial.classifier, trial.parameters, self.journal.logits(trial))
