@@ -1,11 +1,16 @@
 import shutil
+import subprocess
+import sys
+from contextlib import suppress
 
+import httpx
 import pytest
 from hypothesis import settings
 
 import mitoray
+from mitoray.cluster.embedded import environment
 from mitoray.data.synthetic import write_fields
-from tests.helpers import QUICK, TINY_BACKBONE, write_patches
+from tests.helpers import QUICK, TINY_BACKBONE, free_port, wait_for, write_patches
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -58,3 +63,28 @@ def patch_run(tmp_path_factory, patches, unseen_patches):
     folder = tmp_path_factory.mktemp("patch_run")
     mitoray.train(patches, test=unseen_patches, out=folder, set=TINY_BACKBONE, searcher="none")
     return folder
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    """The URI of a bucket on a local S3 server, which this process and its children then use."""
+    port = free_port()
+    access = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+    def created():
+        with suppress(httpx.ConnectError):
+            return httpx.put(f"{access['AWS_ENDPOINT_URL']}/lab", trust_env=False).is_success
+
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, environment(access):
+        try:
+            wait_for(created)
+            yield "s3://lab"
+        finally:
+            server.kill()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 from PIL import Image as Pillow
 
+from mitoray.common.storage import as_path
 from mitoray.data.records import Sample
 from mitoray.data.synthetic import MPP, draw_field
 from mitoray.geometry.points import as_points
@@ -74,8 +76,19 @@ def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def upload(folder, uri):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        (as_path(uri) / path.relative_to(folder).as_posix()).write_bytes(path.read_bytes())
+    return uri
 
 
 def running(processes):
@@ -92,8 +105,6 @@ def socket_hosts(processes):
     hosts = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            for socket in process.net_connections("inet"):
-                hosts |= {
-                    end.ip.removeprefix("::ffff:") for end in (socket.laddr, socket.raddr) if end
-                }
+            for link in process.net_connections("inet"):
+                hosts |= {end.ip.removeprefix("::ffff:") for end in (link.laddr, link.raddr) if end}
     return hosts

@@ -10,6 +10,8 @@ from mitoray.common.errors import MitorayError
 from mitoray.common.storage import is_remote, make_folder
 
 KEY_LENGTH = 20
+taken_over: set[Path] = set()
+"""Folders whose lock this process has lost to another command. It must write there no more."""
 
 
 def key_of(*parts: object) -> str:
@@ -31,6 +33,8 @@ def read_text(path: Path) -> str:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     data = content.encode() if isinstance(content, str) else content
+    for folder in taken_over.intersection(path.parents):
+        raise MitorayError(f"{folder}: was taken over by another mitoray command. Let that finish.")
     try:
         if is_remote(path):
             path.write_bytes(data)  # an object appears whole

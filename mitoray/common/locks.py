@@ -1,6 +1,5 @@
 """One command at a time in a folder, on a disk or in an object store."""
 
-import _thread
 import threading
 import time
 import uuid
@@ -11,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from mitoray.common.errors import MitorayError
-from mitoray.common.files import write_atomically
+from mitoray.common.files import taken_over, write_atomically
 from mitoray.common.progress import notice
 from mitoray.common.storage import is_remote, make_folder
 
@@ -58,31 +57,26 @@ def _leased(path: Path) -> Iterator[None]:
             time.sleep(BEAT_S)
             if _read(path) not in (seen, ""):
                 raise _in_use(path)
-    name, done, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
+    name, done = uuid.uuid4().hex, threading.Event()
     write_atomically(path, name)
     time.sleep(BEAT_S / 2)  # of two that wrote at once, the later keeps it
     if _read(path) != name:
         raise _in_use(path)
 
     def beat() -> None:
-        while not (lost.is_set() or done.wait(BEAT_S)):
+        while not done.wait(BEAT_S):
             with suppress(Exception):  # the command's own writes report a store that is down
-                if name.startswith(_read(path).partition(" ")[0]):
-                    write_atomically(path, f"{name} {time.monotonic_ns()}")
-                else:
-                    lost.set()
-                    _thread.interrupt_main()
+                if not _read(path).startswith(name):
+                    taken_over.add(path.parent)
+                write_atomically(path, f"{name} {time.monotonic_ns()}")
 
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
         yield
-    except KeyboardInterrupt:
-        if lost.is_set():
-            raise _in_use(path) from None
-        raise
     finally:
         done.set()
         heart.join()
+        taken_over.discard(path.parent)
         if _read(path).startswith(name):
             path.unlink()

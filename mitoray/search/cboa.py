@@ -76,7 +76,8 @@ class CBOA(Screened, PaperCBOA):
     """Screened and origin-free: both moves follow differences between butterflies.
 
     Fragrance comes from a butterfly's rank, so the objective's scale does not matter, and it is
-    of order one, as a budget of tens of trials needs. Each axis has its own chaotic r.
+    of order one, as a budget of tens of trials needs. Each axis has its own chaotic r, raised to
+    a high power so that a hop moves few axes far.
     """
 
     def _flights(self, agent: int, count: int) -> np.ndarray:
@@ -89,7 +90,7 @@ class CBOA(Screened, PaperCBOA):
     def _hops(self, agent: int, count: int) -> np.ndarray:
         r = self.rng.choice([self._r() for _ in range(ORBIT)], (count, self.dimensions))
         signs = self.rng.choice((-1, 1), r.shape)
-        return np.asarray(self._scent(agent) * signs * r**2 * self._gaps(count))
+        return np.asarray(self._scent(agent) * signs * r**6 * self._gaps(count))
 
     def _scent(self, agent: int) -> float:
         rank = 1 + np.sum(self.values < self.values[agent])

@@ -79,10 +79,9 @@ class Surrogate:
         process.condition(inputs, targets)
         best = process.predict(inputs)[0].min()
         if self.in_flight:
-            # Believed a little worse than forecast, they send the next point elsewhere.
+            # Taken to end as forecast, they leave nothing to hope for nearby.
             flying = self._inputs(np.array(self.in_flight[-MODELLED // 2 :]))
-            mean, deviation = process.predict(flying)
-            believed = np.maximum(mean + deviation / 2, best)
+            believed = np.maximum(process.predict(flying)[0], best)
             process.condition(np.vstack([inputs, flying]), np.append(targets, believed))
 
         def improvement(points: np.ndarray) -> np.ndarray:

@@ -123,3 +123,24 @@ def test_one_flag_does_not_silently_rescale_another_scanners_folder(tmp_path, fi
     assert mitoray.inspect([tmp_path, fields], mpp=0.25).mpp == [0.25]
     with pytest.raises(MitorayError, match="would apply to every folder"):
         mitoray.inspect([tmp_path, fields], mpp=0.5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "10,10,14,10,14,15,10,15,12,12.5\n\n30,30,32,30,34,30,32,32,32,28,32,30,,\n",
+        "Outlines\n10;10;14;10;14;15;10;15;12;12,5;;\n30;30;32;30;34;30;32;32;32;28;32;30",
+    ],
+)
+def test_each_headerless_row_of_points_is_one_mitosis(tmp_path, text):
+    (sample,) = read_data(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None).samples
+    assert sample.mitoses_um.tolist() == [[6, 6.25], [16, 15]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("10,20\n30,40", "no header"), ("1,2,3,4,5,6,7,8,9,10,11", "line 1: is not the outline")],
+)
+def test_other_headerless_rows_are_not_guessed_at(tmp_path, text, message):
+    with pytest.raises(MitorayError, match=message):
+        read_data(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None)

@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 from mitoray.cluster.embedded import embedded_ray
 from mitoray.search import AHBASearch, CBOASearch, SwarmSearch
 from mitoray.search.settings import SWARMS
-from mitoray.search.space import Space
+from mitoray.search.space import Space, domain_of
 
 SPACE = {
     "rate": tune.loguniform(1e-4, 1),
@@ -28,7 +29,9 @@ def test_any_point_is_a_valid_configuration_that_encodes_back(point):
     assert again == config | {"rate": pytest.approx(config["rate"])}
 
 
-@pytest.mark.parametrize("domain", [tune.randn(), tune.grid_search([1, 2])])
+@pytest.mark.parametrize(
+    "domain", [tune.randn(), tune.grid_search([1, 2]), tune.choice([{"y": tune.uniform(0, 1)}])]
+)
 def test_a_space_without_bounds_is_refused(domain):
     with pytest.raises(ValueError, match="Use"):
         AHBASearch({"x": domain})
@@ -45,20 +48,55 @@ def test_a_restored_searcher_goes_on_alike_after_failures(kind, tmp_path):
     assert [first.suggest(name) for name in "abc"] == [second.suggest(name) for name in "abc"]
 
 
-def test_they_work_in_anyones_tuner(tmp_path):
+def test_a_first_point_must_lie_in_the_space():
+    with pytest.raises(ValueError, match="no valid 'net/depth'"):
+        AHBASearch(SPACE, points_to_evaluate=[{"rate": 0.1}])
+
+
+@pytest.mark.parametrize(
+    "domain",
+    [
+        SPACE["net"]["depth"],
+        SPACE["net"]["width"],
+        SPACE["rate"],
+        SPACE["drop"],
+        SPACE["kind"],
+        tune.lograndint(1, 9),
+    ],
+)
+def test_an_axis_and_its_domain_hold_the_same_values(domain):
+    (axis,) = Space({"x": domain}).axes
+    assert Space({"x": domain_of(axis)}).axes == [axis]
+    for value in (domain.sample(random_state=seed) for seed in range(30)):
+        assert axis.decode(axis.encode(value)) == pytest.approx(value)
+
+
+def test_they_work_in_anyones_tuner_under_asha_with_failures(tmp_path):
     def objective(config):
-        return {"gain": -abs(config["x"] - 7) - config["fixed"]}
+        x = config["net"]["x"]
+        if x > 9:
+            raise ValueError("too far")
+        for epoch in range(4):
+            tune.report({"gain": float("nan") if x < 2 else epoch - abs(x - 7) - config["fixed"]})
 
     with embedded_ray():
         for kind in AHBASearch, CBOASearch:
-            searcher = kind(metric="gain", mode="max", seed=0, points_to_evaluate=[{"x": 1.0}])
+            first = [{"net": {"x": x}} for x in (1.0, 9.5)]
             results = tune.Tuner(
                 objective,
-                param_space={"x": tune.uniform(0, 10), "fixed": 0},
+                param_space={"net": {"x": tune.uniform(0, 10)}, "fixed": 0},
                 tune_config=tune.TuneConfig(
-                    search_alg=searcher, num_samples=30, max_concurrent_trials=1, reuse_actors=True
+                    metric="gain",
+                    mode="max",
+                    search_alg=kind(seed=0, points_to_evaluate=first),
+                    scheduler=ASHAScheduler(max_t=4, reduction_factor=2),
+                    num_samples=20,
+                    max_concurrent_trials=1,
+                    reuse_actors=True,
                 ),
                 run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
             ).fit()
-            assert (len(results), results[0].config["x"]) == (30, 1)
-            assert results.get_best_result("gain", "max").config["x"] == pytest.approx(7, abs=0.3)
+            assert (len(results), results[0].config["net"]["x"]) == (20, 1)
+            assert 1 <= results.num_errors <= 3
+            assert any(result.metrics.get("training_iteration") == 1 for result in results)
+            assert results.get_best_result().config["net"]["x"] == pytest.approx(7, abs=0.15)

@@ -1,0 +1,21 @@
+# mitoray with its libraries and the default weights, for cluster.yaml and rayjob.yaml.
+# torch and XGBoost bring their own CUDA libraries, so a node needs only NVIDIA's driver.
+FROM python:3.11-slim-bookworm
+
+# Ray's launcher needs ssh and rsync, and KubeRay's health checks wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/mitoray
+COPY pyproject.toml README.md ./
+COPY mitoray mitoray
+COPY jobs jobs
+RUN pip install --no-cache-dir '.[s3]' \
+    && HF_HOME=/tmp/hub python jobs/fetch_weights.py \
+    && rm -rf /tmp/hub
+
+ENV HF_HUB_CACHE=/opt/mitoray/jobs/weights \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0

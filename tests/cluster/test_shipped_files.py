@@ -1,0 +1,54 @@
+"""Files that only a cloud or Kubernetes could run."""
+
+import json
+import shlex
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.util import validate_config
+from ray.runtime_env import RuntimeEnv
+
+from mitoray.training.config import PRESETS
+
+ROOT = Path(__file__).parents[2]
+
+
+def read(name):
+    return yaml.safe_load((ROOT / name).read_text(encoding="utf-8"))
+
+
+def test_the_cluster_fits_rays_schema_scales_from_zero_and_is_closed():
+    config = read("cluster.yaml")
+    schema = json.loads(files("ray.autoscaler").joinpath("ray-schema.json").read_bytes())
+    jsonschema.validate(config, schema)
+    validate_config(config)
+    gpu = config["available_node_types"]["gpu"]
+    assert (gpu["min_workers"], gpu["resources"]["GPU"]) == (0, 1)
+    assert config["provider"]["use_internal_ips"]
+    for node in config["available_node_types"].values():
+        (interface,) = node["node_config"]["NetworkInterfaces"]
+        assert interface["Groups"] and interface["AssociatePublicIpAddress"] is False
+    head, worker = (config[f"{role}_start_ray_commands"][-1] for role in ("head", "worker"))
+    assert "--dashboard-host=127.0.0.1" in head
+    assert all(command.startswith("RAY_AUTH_MODE=token ") for command in (head, worker))
+
+
+def test_the_rayjob_asks_for_a_token_and_runs_an_entry_point_of_the_image():
+    job = read("rayjob.yaml")["spec"]
+    assert job["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+    script = Path(shlex.split(job["entrypoint"])[1])
+    assert f"WORKDIR {script.parents[1]}\n" in (ROOT / "Dockerfile").read_text()
+    assert (ROOT / script.relative_to(script.parents[1])).is_file()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_has_an_entry_point(preset):
+    assert f"train --preset {preset} --address auto" in (ROOT / f"jobs/{preset}.sh").read_text()
+
+
+def test_the_installing_environment_takes_mitoray_from_the_clone():
+    (package,) = RuntimeEnv(**read("jobs/install.yaml")).pip_config()["packages"]
+    assert package.startswith("mitoray[s3] @ file://")

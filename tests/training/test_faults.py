@@ -1,0 +1,102 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.pipeline.bundle import open_bundle
+from tests.helpers import QUICK, set_flags
+
+KILLED_AT_A_WRITE = """
+import os, re, signal, sys
+pattern, count = sys.argv.pop(1), [int(sys.argv.pop(1))]
+def watch(event, arguments):
+    if event == "os.rename" and re.search(pattern, str(arguments[1])):
+        count[0] -= 1
+        if not count[0]:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(watch)
+from mitoray.cli.main import main
+main()
+"""
+
+
+def finished_work(run):
+    patterns = "*/*/network.json", "features/*/[!.]*", "search/*/trial-*.json"
+    return {path: path.stat().st_mtime_ns for pattern in patterns for path in run.glob(pattern)}
+
+
+def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, unseen, tmp_path):
+    settings = set_flags(QUICK | {"segmenter.steps": 60, "finetune.epochs": 1})
+    words = ["train", fields, "--test", unseen, "--out", tmp_path, *settings]
+    words += ["--searcher=ahba", "--trials=10"]
+    kept = {}
+    for pattern, count in [
+        (r"run\.json", 1),
+        ("/segmenter/", 2),
+        ("/features/", 3),  # candidates
+        ("/backbone/", 3),
+        ("/features/", 9),
+        (r"trial-\d+\.json", 6),
+        ("/bundle/", 3),
+        (r"report\.html", 1),
+        ("nothing", 1),
+    ]:
+        command = [sys.executable, "-c", KILLED_AT_A_WRITE, pattern, str(count), *map(str, words)]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert ended.returncode == (0 if pattern == "nothing" else -signal.SIGKILL), ended.stderr
+        assert kept.items() <= (kept := finished_work(tmp_path)).items()
+    status = mitoray.status(tmp_path)
+    assert (status.trials, status.failed_trials, all(status.stages.values())) == (10, 0, True)
+    assert status.quality.average_precision > 0.5
+    assert (
+        len(
+            {
+                path.read_text().split('"score"')[0].split('"parameters"')[1]
+                for path in tmp_path.glob("search/*/*.json")
+            }
+        )
+        == 10
+    )
+    assert not list(tmp_path.rglob("*.draft"))
+
+
+def test_a_full_disk_stops_the_search_with_its_cause_and_loses_nothing(own_run, monkeypatch):
+    before, fsync = mitoray.status(own_run).model, os.fsync
+
+    def fill(file):
+        if len(list(own_run.glob("search/*/*.json"))) >= 11:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(file)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(MitorayError, match=r"trial-0.*No space left"),
+    ):
+        patch.setattr(os, "fsync", fill)
+        mitoray.tune(own_run, trials=8)
+    kept = finished_work(own_run)
+    assert mitoray.load(own_run).manifest.model_id == before
+    assert mitoray.tune(own_run, trials=8).trials == 16
+    assert kept.items() <= finished_work(own_run).items()
+
+
+def test_a_run_of_format_1_opens_detects_alike_and_tunes_on(tmp_path):
+    with tarfile.open(Path(__file__).with_name("run-format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    run, status = tmp_path / "run", mitoray.status(tmp_path / "run")
+    assert (all(status.stages.values()), status.trials) == (True, 4)
+    found = mitoray.load(run).detect(tmp_path / "field.png", 0.25)
+    released = type(found).model_validate_json((tmp_path / "found.json").read_bytes())
+    assert (found.model, found.count) == (released.model, released.count)
+    chances = ([d.probability for d in each.detections] for each in (found, released))
+    assert next(chances) == pytest.approx(next(chances), abs=0.01)
+    assert mitoray.tune(run, searcher="none").trials == 4
+    assert mitoray.tune(run, trials=4).trials == 8
+    assert open_bundle(run).manifest.origin.study == next(run.glob("search/*")).name

@@ -1,0 +1,80 @@
+"""DATA, --out and MODEL as URIs, against a local S3 server."""
+
+import json
+import shutil
+import time
+
+import pytest
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.common import locks
+from mitoray.common.files import write_atomically
+from mitoray.common.storage import as_path
+from tests.helpers import TINY_BACKBONE, cli, upload
+
+
+@pytest.fixture(autouse=True)
+def quick_lease(monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_S", 0.2)
+
+
+def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tmp_path):
+    data = shutil.copytree(patches, tmp_path / "data")
+    (data / "mitosis/._junk.png").write_bytes(b"")
+    options = {"set": TINY_BACKBONE, "searcher": "none", "classifier": "xgboost"}
+    local = mitoray.train(data, test=unseen_patches, out=tmp_path / "run", **options)
+    test = upload(unseen_patches, f"{bucket}/a/test")
+    remote = mitoray.train(
+        upload(data, f"{bucket}/a/data"), test=test, out=f"{bucket}/a/run", **options
+    )
+    assert (remote.model, remote.quality) == (local.model, local.quality)
+    assert str(remote.report) == f"{bucket}/a/run/report.html"
+    assert json.loads(cli("status", f"{bucket}/a/run", "--json").stdout)["run"] == f"{bucket}/a/run"
+    evaluation = mitoray.evaluate(f"{bucket}/a/run", test)
+    assert evaluation.auc == local.quality.auc
+    assert evaluation.report.startswith(f"{bucket}/a/run/evaluations/")
+    assert mitoray.tune(f"{bucket}/a/run", searcher="none").model == local.model
+    with pytest.raises(MitorayError, match="not a mitoray run"):
+        mitoray.train(data, out=f"{bucket}/a/data", **options)
+
+
+def test_detect_reads_and_writes_storage_and_names_a_bad_object(bucket, run, unseen, field):
+    model, frames = upload(run / "bundle", f"{bucket}/b/model"), upload(unseen, f"{bucket}/b/in")
+    as_path(f"{frames}/case08/bad.png").write_bytes(b"no image")
+    as_path(f"{frames}/case08/{field.name}").write_bytes(field.read_bytes())
+    for _ in range(2):
+        batch = mitoray.detect(model, frames, out=f"{bucket}/b/out")
+    (failure,) = batch.failures.values()
+    assert failure.startswith(f"{frames}/case08/bad.png: cannot be read")
+    assert len(batch.results) == len(list(as_path(f"{bucket}/b/out").glob("*.csv"))) == 7
+    assert batch.results[as_path(f"{frames}/case07/{field.name}")] == mitoray.load(run).detect(
+        field, 0.25
+    )
+
+
+def test_a_held_lease_refuses_and_a_dead_one_is_taken_over(bucket):
+    folder = as_path(f"{bucket}/c")
+    with locks.exclusive(folder), pytest.raises(MitorayError, match="in use"):
+        locks.exclusive(folder).__enter__()
+    (folder / locks.LOCK).write_text("killed")
+    with locks.exclusive(folder):
+        assert "killed" not in (folder / locks.LOCK).read_text()
+    assert not (folder / locks.LOCK).exists()
+
+
+def test_a_command_that_has_lost_its_lease_stops(bucket):
+    folder = as_path(f"{bucket}/d")
+    with pytest.raises(MitorayError, match="taken over"), locks.exclusive(folder):
+        for _ in range(100):
+            (folder / locks.LOCK).write_text("another")
+            time.sleep(0.1)
+            write_atomically(folder / "search/trial.json", "")
+    assert (folder / locks.LOCK).read_text() == "another"
+
+
+def test_a_missing_bucket_or_driver_is_named(bucket, patches):
+    with pytest.raises(MitorayError, match=r"s3://absent/run.*bucket does not exist"):
+        mitoray.train(patches, out="s3://absent/run", set=TINY_BACKBONE)
+    with pytest.raises(MitorayError, match=r"nowhere://a/b"):
+        mitoray.status("nowhere://a/b")
