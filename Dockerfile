@@ -11,11 +11,9 @@ WORKDIR /opt/mitoray
 COPY pyproject.toml README.md ./
 COPY mitoray mitoray
 COPY jobs jobs
-RUN pip install --no-cache-dir '.[s3]' \
-    && HF_HOME=/tmp/hub python jobs/fetch_weights.py \
-    && rm -rf /tmp/hub
+RUN pip install --no-cache-dir '.[s3]' && python jobs/fetch_weights.py weights
 
-ENV HF_HUB_CACHE=/opt/mitoray/jobs/weights \
+ENV HF_HUB_CACHE=/opt/mitoray/weights \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0

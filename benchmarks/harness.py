@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="holds mitos14/, amibr/ and patches150/")
+    parser.add_argument("data", type=Path, help="holds mitos14/, midesec/, amibr/ and patches150/")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
     return parser
 
@@ -35,9 +35,13 @@ def remembered(path: Path, measure: Callable[[], Row]) -> Row:
 
 
 def timed(*words: object) -> Row:
-    """Runs a mitoray command: its seconds, and the peak resident memory of all its processes."""
+    return timed_python("-m", "mitoray", *words)
+
+
+def timed_python(*words: object) -> Row:
+    """Runs a command: its seconds, and the peak resident memory of all its processes."""
     started, peak = time.monotonic(), 0
-    process = psutil.Popen([sys.executable, "-m", "mitoray", *map(str, words)], stdout=sys.stderr)
+    process = psutil.Popen([sys.executable, *map(str, words)], stdout=sys.stderr)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             family = [process, *process.children(recursive=True)]

@@ -130,10 +130,11 @@ def _recorded(path: Path) -> Problem:
 
 
 def names(group: str) -> list[str]:
-    return [*FUNCTIONS[group], *sorted(path.stem for path in RECORDS.glob(f"{group}/*.csv"))]
+    recorded = sorted(path.stem for path in RECORDS.glob("*.csv"))
+    return [*FUNCTIONS[group], *(recorded if group == "reporting" else ())]
 
 
 def problem(group: str, name: str, seed: int) -> Problem:
     if name in FUNCTIONS[group]:
         return _function(group, name, seed)
-    return _recorded(RECORDS / group / f"{name}.csv")
+    return _recorded(RECORDS / f"{name}.csv")

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import ray
@@ -34,7 +34,7 @@ def waiting_notice(placement: Placement) -> None:
 
 def pool_map(
     job: Callable[[Any], Any], items: Sequence[Any], placement: Placement
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """The results in order. An item goes only to a worker that is up, so none waits for a node."""
     kind = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_Worker)
     shared, actors = ray.put(job), []

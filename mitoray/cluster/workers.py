@@ -16,7 +16,8 @@ from mitoray.common.progress import bar, notice
 if TYPE_CHECKING:
     from mitoray.cluster.placement import Placement
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 GPU_FEEDERS = 8
 """Threads that decode images for a GPU in this process."""
 
@@ -78,7 +79,7 @@ class Workers(ExitStack):
             return job()
         notice(f"{label} on a worker.")
         (result,) = self._on_ray(call, [job], 1, most_cpus=8)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def _on_ray(self, job: Any, items: Sequence[Any], useful: int, most_cpus: int) -> Any:
         placement = self.place(len(items), useful, most_cpus)

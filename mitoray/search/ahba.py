@@ -40,7 +40,8 @@ class PaperAHBA(Swarm):
     def _steps(self, count: int) -> np.ndarray:
         """A normal number on one axis, on several or on all: the three kinds of flight."""
         diagonal = np.ceil(self.rng.random(count) * max(0, self.dimensions - 2)) + 1
-        axes = np.choose(self.rng.integers(3, size=count), (1, diagonal, self.dimensions))
+        kinds = self.rng.integers(3, size=count)
+        axes = np.select([kinds == 0, kinds == 1], [1, diagonal], self.dimensions)
         masks = self.rng.random((count, self.dimensions)).argsort(axis=1) < axes[:, None]
         return np.asarray(masks * self.rng.standard_normal((count, 1)))
 

@@ -21,7 +21,7 @@ class Axis:
     options: Sequence[Any] | None = None
 
     @classmethod
-    def integers(cls, low: int, high: int, log: bool = False) -> Self:
+    def integers(cls, low: float, high: float, log: bool = False) -> Self:
         return cls(low, high, log, step=1, whole=True)
 
     @classmethod

@@ -11,6 +11,7 @@ from mitoray.search.swarm import Swarm
 
 TOWARD_BEST = 0.8
 FIRST_MODALITY = 0.01
+FLUTTER = 0.6
 ORBIT = 128
 FIRST_EXPONENT, LAST_EXPONENT, MU = 0.1, 0.3, 2
 
@@ -76,12 +77,11 @@ class CBOA(Screened, PaperCBOA):
     """Screened and origin-free: both moves follow differences between butterflies.
 
     Fragrance comes from a butterfly's rank, so the objective's scale does not matter, and it is
-    of order one, as a budget of tens of trials needs. Each axis has its own chaotic r, raised to
-    a high power so that a hop moves few axes far.
+    of order one, as a budget of tens of trials needs. Each axis has its own chaotic r.
     """
 
     def _flights(self, agent: int, count: int) -> np.ndarray:
-        here, best = self.positions[[agent, self.values.argmin()]]
+        here, best = self.positions[[agent, int(self.values.argmin())]]
         drawn = self.rng.random((count, 1)) < TOWARD_BEST
         return np.asarray(
             here + drawn * self._scent(agent) * (best - here) + self._hops(agent, count)
@@ -90,7 +90,7 @@ class CBOA(Screened, PaperCBOA):
     def _hops(self, agent: int, count: int) -> np.ndarray:
         r = self.rng.choice([self._r() for _ in range(ORBIT)], (count, self.dimensions))
         signs = self.rng.choice((-1, 1), r.shape)
-        return np.asarray(self._scent(agent) * signs * r**6 * self._gaps(count))
+        return np.asarray(FLUTTER * self._scent(agent) * signs * r**2 * self._gaps(count))
 
     def _scent(self, agent: int) -> float:
         rank = 1 + np.sum(self.values < self.values[agent])

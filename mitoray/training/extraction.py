@@ -96,7 +96,8 @@ class Extractor:
             else:
                 tasks[index] = view, peaks
         if tasks:
-            job = _Look(self.segmenter and self.segmenter.load(), self.backbone.load(), cut)
+            segmenter = self.segmenter.load() if self.segmenter else None
+            job = _Look(segmenter, self.backbone.load(), cut)
             results = self.workers.map(label, job, list(tasks.values()))
             for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
                 if known is None:

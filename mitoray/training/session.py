@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from mitoray.classifiers.settings import ClassifierSettings, Kind, Parameters
+from mitoray.cluster.workers import Workers
 from mitoray.common.errors import MitorayError
 from mitoray.common.progress import notice
 from mitoray.data.views import View
@@ -34,6 +35,24 @@ def read_study(extractor: Extractor) -> Study:
     return build_study(extractor.features(views), plan, sources, extractor.backbone.notes)
 
 
+def search_on_ray(
+    workers: Workers,
+    study: Study,
+    journal: Journal,
+    kind: Kind,
+    first: Parameters,
+    search: SearchSettings,
+    count: int,
+) -> None:
+    placement = workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
+    from mitoray.training.ledger import Ledger
+    from mitoray.training.tuner import run_trials
+
+    space = trial_space(kind, study.layout, search.fixed)
+    ledger = Ledger(journal, kind, first, space, search, study.seed)
+    run_trials(Objective(study), ledger, count, placement)
+
+
 class Session:
     def __init__(self, run: Run, extractor: Extractor) -> None:
         self.workers, self.study = extractor.workers, read_study(extractor)
@@ -51,23 +70,13 @@ class Session:
             lacks_first = self.journal.find(kind, first) is None
             missing = target - len(self.journal.finished(kind, search.label))
             if missing > 0 and trial_space(kind, self.study.layout, search.fixed):
-                self._run_trials(kind, first, search, missing + lacks_first)
+                count = missing + lacks_first
+                search_on_ray(self.workers, self.study, self.journal, kind, first, search, count)
             elif lacks_first:
                 trial = partial(Objective(self.study).trial, kind, first)
                 self.journal.add(kind, UNTUNED, first, self.workers.call(f"Scoring {kind}", trial))
         if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
             notice(f"{len(errors)} trials failed, the last with: {errors[-1]}")
-
-    def _run_trials(
-        self, kind: Kind, first: Parameters, search: SearchSettings, count: int
-    ) -> None:
-        placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
-        from mitoray.training.ledger import Ledger
-        from mitoray.training.tuner import run_trials
-
-        space = trial_space(kind, self.study.layout, search.fixed)
-        ledger = Ledger(self.journal, kind, first, space, search, self.study.seed)
-        run_trials(Objective(self.study), ledger, count, placement)
 
     def choose(self, classifier: ClassifierSettings, search: SearchSettings, own: bool) -> Choice:
         """From all the trials, or from those that `search` alone calls for."""
