@@ -30,17 +30,18 @@ class Learner(Protocol):
 
 
 def learner(
-    kind: MemberKind, features: np.ndarray, labels: np.ndarray, device: str, threads: int
+    kind: MemberKind, rows: Callable[[], np.ndarray], labels: np.ndarray, device: str, threads: int
 ) -> Learner:
+    """`rows` gives the features, so that no learner need keep a copy beside its own form."""
     if kind == "xgboost":
         from mitoray.classifiers.trees import TreeLearner
 
-        return TreeLearner(features, labels, device, threads)
+        return TreeLearner(rows, labels, device, threads)
     if kind == "linear":
-        return LinearLearner(features, labels)
+        return LinearLearner(rows(), labels)
     from mitoray.classifiers.dbn import DBNLearner
 
-    return DBNLearner(features, labels, device, threads)
+    return DBNLearner(rows(), labels, device, threads)
 
 
 def load_scorer(kind: MemberKind, model: bytes, threads: int) -> Scorer:

@@ -10,6 +10,8 @@ from mitoray.common.settings import Settings
 Kind = Literal["xgboost", "dbn"]
 MemberKind = Literal[Kind, "linear"]
 Parameters = dict[str, int | float | str]
+SHARDS = 6
+"""Trees are fitted several times faster with a `colsample_bytree` of at most 1 / SHARDS."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ SPACES: dict[Kind, dict[str, Range]] = {
         "max_depth": Range(1, 6),
         "learning_rate": Range(0.02, 0.3, log=True),
         "subsample": Range(0.3, 0.9),
-        "colsample_bytree": Range(0.02, 0.4, log=True),
+        "colsample_bytree": Range(0.02, 0.16, log=True),
         "min_child_weight": Range(0.5, 20.0, log=True),
         "reg_lambda": Range(0.5, 100.0, log=True),
     },

@@ -1,28 +1,34 @@
 """XGBoost."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xgboost
 
-from mitoray.classifiers.settings import Parameters
+from mitoray.classifiers.settings import SHARDS, Parameters
 from mitoray.common.curves import CurveRecorder
 
 BINS = 32
 """A fifth of the time of XGBoost's usual 256 on pooled features, for about the same score."""
 
+NARROWEST_SHARD = 32
+
 
 class TreeLearner:
-    def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
-        self.rows = xgboost.QuantileDMatrix(features, labels, max_bin=BINS, nthread=threads)
-        self.fixed = {
-            "objective": "binary:logistic",
-            "eval_metric": ["logloss", "error"],
-            "max_bin": BINS,
-            "device": device,
-            "nthread": threads,
-        }
+    """Boosts on shards of the columns in turn, when a tree may see no more than a shard's worth.
+
+    XGBoost builds histograms of every column, however few `colsample_bytree` lets a tree use.
+    """
+
+    def __init__(
+        self, rows: Callable[[], np.ndarray], labels: np.ndarray, device: str, threads: int
+    ) -> None:
+        self.rows, self.labels, self.threads = rows, labels, threads
+        self.width = rows().shape[1]
+        self.fixed = {"objective": "binary:logistic", "max_bin": BINS, "device": device}
+        self.quantised: dict[int, list[xgboost.QuantileDMatrix]] = {}
 
     def fit(
         self,
@@ -31,22 +37,60 @@ class TreeLearner:
         seed: int,
         curve: CurveRecorder | None = None,
     ) -> bytes:
-        chosen = dict(parameters)
-        trees = int(chosen.pop("trees"))
-        self.rows.set_weight(weights)
-        history: dict[str, Any] = {}
-        booster = xgboost.train(
-            {**self.fixed, **chosen, "seed": seed},
-            self.rows,
-            trees,
-            evals=[(self.rows, "training")] if curve else None,
-            evals_result=history,
-            verbose_eval=False,
-        )
-        if curve:
-            for loss, error in zip(*history["training"].values(), strict=True):
-                curve.add(loss, 1 - error)
-        return bytes(booster.save_raw("ubj"))
+        chosen: dict[str, Any] = {**self.fixed, **parameters, "nthread": self.threads}
+        trees, width = chosen.pop("trees"), self.width
+        sharded = chosen["colsample_bytree"] * SHARDS <= 1 and width >= SHARDS * NARROWEST_SHARD
+        shards = self._shards(SHARDS if sharded else 1)
+        chosen["colsample_bytree"] *= len(shards)
+        chosen["base_score"] = prior = float(np.average(self.labels, weights=weights))
+        boosters = [
+            xgboost.Booster(chosen | {"seed": seed + index}, [shard])
+            for index, shard in enumerate(shards[:trees])
+        ]
+        start = np.full(len(self.labels), np.log(prior / (1 - prior)), np.float32)
+        logits, own, weights = start.copy(), [start] * len(shards), weights.astype(np.float32)
+        for tree in range(trees):
+            turn, index = divmod(tree, len(shards))
+            chances = 1 / (1 + np.exp(-logits.clip(-30, 30)))
+            slope, bend = weights * (chances - self.labels), weights * chances * (1 - chances)
+            boosters[index].boost(shards[index], turn, grad=slope, hess=bend)
+            logits -= own[index]
+            own[index] = boosters[index].predict(
+                shards[index], output_margin=True, validate_features=False
+            )
+            logits += own[index]
+            if curve:
+                loss = np.mean(np.logaddexp(0, logits) - logits * self.labels)
+                curve.add(float(loss), float(np.mean((logits > 0) == self.labels)))
+        return _joined(boosters, len(shards), width)
+
+    def _shards(self, count: int) -> list[xgboost.QuantileDMatrix]:
+        if count not in self.quantised:
+            features = self.rows()
+            parts = (np.ascontiguousarray(features[:, first::count]) for first in range(count))
+            self.quantised[count] = [
+                xgboost.QuantileDMatrix(part, self.labels, max_bin=BINS, nthread=self.threads)
+                for part in parts
+            ]
+        return self.quantised[count]
+
+
+def _joined(boosters: Sequence[xgboost.Booster], shards: int, width: int) -> bytes:
+    """One ordinary model over all the columns, by way of XGBoost's JSON schema."""
+    trees: list[dict[str, Any]] = []
+    for first, booster in enumerate(boosters):
+        document = json.loads(booster.save_raw("json"))
+        forest = document["learner"]["gradient_booster"]["model"]
+        for tree in forest["trees"]:
+            tree["tree_param"]["num_feature"] = str(width)
+            columns = [first + shards * column for column in tree["split_indices"]]
+            trees.append(tree | {"id": len(trees), "split_indices": columns})
+    document["learner"]["learner_model_param"]["num_feature"] = str(width)
+    forest["gbtree_model_param"]["num_trees"] = str(len(trees))
+    forest |= {"trees": trees, "tree_info": [0] * len(trees)}
+    forest["iteration_indptr"] = list(range(len(trees) + 1))
+    whole = xgboost.Booster(model_file=bytearray(json.dumps(document).encode()))
+    return bytes(whole.save_raw("ubj"))
 
 
 def tree_scorer(model: bytes, threads: int) -> Callable[[np.ndarray], np.ndarray]:

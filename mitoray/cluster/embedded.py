@@ -37,6 +37,12 @@ def is_embedded() -> bool:
     return "MITORAY_EMBEDDED" in os.environ
 
 
+def come_home() -> None:
+    """Gives a worker of the embedded Ray the user's home back, where storage credentials lie."""
+    if is_embedded():
+        os.environ["HOME"] = os.environ["USERPROFILE"] = os.environ["MITORAY_EMBEDDED"]
+
+
 @contextmanager
 def embedded_ray() -> Iterator[None]:
     """Runs Ray for the block. A Ray that the caller has already started is used as it is."""
@@ -44,7 +50,7 @@ def embedded_ray() -> Iterator[None]:
         yield
         return
     private = {
-        "MITORAY_EMBEDDED": "1",
+        "MITORAY_EMBEDDED": str(Path.home()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",

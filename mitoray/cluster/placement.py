@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import ray
 from ray._private.state import state
 
+from mitoray.cluster.embedded import come_home
 from mitoray.cluster.settings import Resources
 from mitoray.common.device import reserve
 from mitoray.common.errors import UsageError
@@ -26,6 +27,7 @@ class Placement:
         import cv2
         from threadpoolctl import threadpool_limits
 
+        come_home()
         reserve(self.cpus, self.gpus > 0)
         cv2.setNumThreads(self.cpus)
         threadpool_limits(self.cpus)

@@ -12,7 +12,7 @@ import filelock
 from mitoray.common.errors import MitorayError
 from mitoray.common.files import taken_over, write_atomically
 from mitoray.common.progress import notice
-from mitoray.common.storage import is_remote, make_folder
+from mitoray.common.storage import is_remote, make_folder, read_whole
 
 LOCK = ".lock"
 BEAT_S, SILENT_BEATS = 2.0, 10
@@ -44,7 +44,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _read(path: Path) -> str:
     with suppress(FileNotFoundError):
-        return path.read_text()
+        return read_whole(path).decode()
     return ""
 
 

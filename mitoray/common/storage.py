@@ -56,6 +56,11 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
+def read_whole(path: Any) -> bytes:
+    """In one request. `read_bytes` makes two, and fails if the object is replaced between them."""
+    return bytes(path.fs.cat_file(path.path) if is_remote(path) else path.read_bytes())
+
+
 def remote_files(folder: Any) -> list[Path]:
     """Every object below `folder`, in one listing."""
     prefix = folder.path.rstrip("/") + "/"

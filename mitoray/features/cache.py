@@ -6,6 +6,7 @@ import numpy as np
 import safetensors.numpy
 
 from mitoray.common.files import write_atomically
+from mitoray.common.storage import read_whole
 
 Arrays = dict[str, np.ndarray]
 
@@ -16,7 +17,7 @@ class ArrayCache:
 
     def get(self, key: str) -> Arrays | None:
         try:
-            return safetensors.numpy.load(self._path(key).read_bytes())
+            return safetensors.numpy.load(read_whole(self._path(key)))
         except (FileNotFoundError, safetensors.SafetensorError):
             return None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-KEPT_SHARE = 0.4
+KEPT_SHARE = 0.6
 TRIALS_TO_JUDGE = 4
 
 

@@ -6,7 +6,7 @@ from ray import cluster_resources, serve
 from ray.serve import context
 from ray.serve.handle import DeploymentHandle
 
-from mitoray.cluster.embedded import is_embedded
+from mitoray.cluster.embedded import come_home, is_embedded
 from mitoray.common.device import gpu_count
 from mitoray.common.errors import MitorayError
 from mitoray.data.images import read_image
@@ -32,6 +32,7 @@ class Segmentation:
 
     def __init__(self, bundle: Bundle) -> None:
         _stay_on_loopback()
+        come_home()
         self.pipeline = Pipeline(bundle)
         _ = self.pipeline.segmenter
 
@@ -52,6 +53,7 @@ class Segmentation:
 class Classifier:
     def __init__(self, bundle: Bundle) -> None:
         _stay_on_loopback()
+        come_home()
         self.pipeline = Pipeline(bundle)
         _ = self.pipeline.embedder, self.pipeline.scorers
 

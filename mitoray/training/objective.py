@@ -67,7 +67,7 @@ class Objective:
         study, columns = self.study, self.study.columns(parameters)
         rows = slice(None) if fold is None else study.folds[fold].fitted
         if (kind, fold, columns) not in self.learners:
-            table = taken(study.features[rows], columns), study.labels[rows]
+            table = lambda: taken(study.features[rows], columns), study.labels[rows]
             self.learners[kind, fold, columns] = learner(kind, *table, best_device(), cpu_count())
         own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
         weights = study.weights(rows, parameters)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import write_atomically
 from mitoray.common.locks import LOCK, exclusive
-from mitoray.common.storage import StoredPath, is_remote, reachable
+from mitoray.common.storage import StoredPath, is_remote, reachable, read_whole
 from mitoray.data.records import Dataset, Sample
 from mitoray.geometry.points import as_points
 from mitoray.pipeline.bundle import MANIFEST, Bundle, open_bundle
@@ -106,7 +106,7 @@ class Run:
 
     def record(self) -> Record:
         try:
-            values = json.loads(self.record_path.read_bytes())
+            values = json.loads(read_whole(self.record_path))
             if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
                 raise MitorayError(f"{self.folder}: was made by a newer mitoray. Upgrade mitoray.")
             return Record.model_validate(values)

@@ -22,10 +22,12 @@ OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 THREE_NODES = """
 import sys
 from ray.cluster_utils import Cluster
-cluster, small = Cluster(), {"object_store_memory": 3 * 10**8}
+cluster = Cluster()
+small = {"object_store_memory": 3 * 10**8, "dashboard_agent_listen_port": 0}
 head = {"include_dashboard": True, "dashboard_port": int(sys.argv[1])}
 cluster.add_node(num_cpus=0, **head, **small)
-nodes = [cluster.add_node(num_cpus=2, num_gpus=1, **small) for _ in range(2)]
+# Nodes that unpack a job into one folder would spoil each other's copy.
+nodes = [cluster.add_node(num_cpus=2, num_gpus=1, runtime_env_dir_name=n, **small) for n in "ab"]
 print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
 sys.stdin.read()
 """
