@@ -11,7 +11,6 @@ from problems import Config, Problem
 from mitoray.search import AHBA, CBOA, PaperAHBA, PaperBOA, PaperCBOA, RandomSearch
 from mitoray.search.axes import Axis
 from mitoray.search.screening import FLIGHTS, LEGS, Screened
-from mitoray.search.surrogate import one_thread
 from mitoray.search.swarm import Swarm
 
 Space = dict[str, Axis]
@@ -24,7 +23,7 @@ class ScreenedRandom(Screened):
 
     def _fly(self, agent: int) -> np.ndarray:
         points = self._anywhere(FLIGHTS * LEGS)
-        with one_thread():
+        with self.surrogate.one_thread():
             promise = self.surrogate.promise()
             return self._first_new(points[np.argsort(-promise(points))] if promise else points)
 

@@ -18,13 +18,19 @@ WIDEST_PX = 400
 def read_outlines(path: Path) -> list[Mark] | None:
     """The centre of each row's points; None if the file has another shape."""
     for delimiter, all_rows in split_rows(path, ";\t|,"):
-        rows = [(line, [cell for cell in cells if cell]) for line, cells in all_rows if any(cells)]
+        rows = [(line, _trimmed(cells)) for line, cells in all_rows if any(cells)]
         while rows and not rows[0][1][0][0].isdigit():  # a title
             rows.pop(0)
         if rows and len(rows[0][1]) >= 2 * FEWEST_POINTS:
             numerals = Numerals((cell for _, cells in rows for cell in cells), delimiter == ",")
             return [_centre(cells, numerals, f"{path}, line {line}") for line, cells in rows]
     return None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without padding. A gap inside stays, since closing it could swap x and y."""
+    filled = np.flatnonzero(cells)
+    return cells[filled[0] : filled[-1] + 1]
 
 
 def _centre(cells: list[str], numerals: Numerals, place: str) -> Mark:

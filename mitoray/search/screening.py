@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.search.surrogate import Surrogate, one_thread
 from mitoray.search.swarm import Move, Swarm
 
 FLIGHTS = 256
@@ -18,6 +17,8 @@ class Screened(Swarm):
     """Never tries a configuration twice while it can find a new one."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
+        from mitoray.search.surrogate import Surrogate  # SciPy would slow every command's start
+
         super().__init__(*arguments, **options)
         self.surrogate = Surrogate(self.axes)
         strata = self.rng.permuted(np.indices(self.positions.shape)[0], axis=0)
@@ -54,7 +55,7 @@ class Screened(Swarm):
 
     def _best_flight(self, agent: int, ends: np.ndarray) -> tuple[int, np.ndarray]:
         """Which of the first legs `ends` led to the most promising new point, and that point."""
-        with one_thread():
+        with self.surrogate.one_thread():
             promise = self.surrogate.promise()
             if promise is None:
                 return 0, self._anywhere(1)[0]

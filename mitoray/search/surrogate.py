@@ -26,11 +26,6 @@ OPTION_WEIGHT = 0.3
 _thread_pools = functools.cache(ThreadpoolController)
 
 
-def one_thread() -> AbstractContextManager[Any]:
-    """Matrices this small gain nothing from threads, and the other cores are running trials."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
 class Surrogate:
     """Remembers every point that was tried or is in flight."""
 
@@ -46,6 +41,10 @@ class Surrogate:
         self._option = np.concatenate([np.arange(width) for width in widths])
         self._options = np.repeat([len(axis.options or ()) for axis in axes], widths)
         self.process, self._fitted_to = GaussianProcess(self._axis_of), 0
+
+    def one_thread(self) -> AbstractContextManager[Any]:
+        """Matrices this small gain nothing from threads, and the other cores run trials."""
+        return _thread_pools().limit(limits=1, user_api="blas")
 
     def snap(self, points: np.ndarray) -> np.ndarray:
         return np.stack([axis.snap(points[..., i]) for i, axis in enumerate(self.axes)], axis=-1)

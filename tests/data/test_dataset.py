@@ -139,7 +139,11 @@ def test_each_headerless_row_of_points_is_one_mitosis(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("10,20\n30,40", "no header"), ("1,2,3,4,5,6,7,8,9,10,11", "line 1: is not the outline")],
+    [
+        ("1,2,,4,,6,7,8,9,10,11,12", "not a coordinate"),
+        ("10,20\n30,40", "no header"),
+        ("1,2,3,4,5,6,7,8,9,10,11", "line 1: is not the outline"),
+    ],
 )
 def test_other_headerless_rows_are_not_guessed_at(tmp_path, text, message):
     with pytest.raises(MitorayError, match=message):
