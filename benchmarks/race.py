@@ -28,7 +28,9 @@ def race(racer: str, run: Path, out: Path, trials: int, goal: float = np.inf) ->
         scores = ((path, json.loads(path.read_bytes())["score"]) for path in out.glob("t*.json"))
         return sorted((path.stat().st_mtime - started, score or 0) for path, score in scores)
 
-    with subprocess.Popen([sys.executable, script, racer, run, out, str(trials)]) as process:
+    with subprocess.Popen(
+        [sys.executable, script, racer, run, out, str(trials)], stdout=sys.stderr
+    ) as process:
         while process.poll() is None:
             time.sleep(2)
             if any(score >= goal for _, score in ends()):
