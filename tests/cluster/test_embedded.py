@@ -8,8 +8,7 @@ import pytest
 
 import mitoray
 from mitoray.cluster.embedded import embedded_ray
-from mitoray.cluster.settings import Resources
-from mitoray.cluster.workers import Workers
+from mitoray.cluster.placement import Placement
 from mitoray.common.device import cpu_count
 from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
 
@@ -17,8 +16,10 @@ from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait
 def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
     environment, others = dict(os.environ), set(psutil.Process().children(recursive=True))
     with embedded_ray():
-        workers = Workers(None, Resources(cpus=1))
-        assert workers.call("", lambda: (Path.home(), cpu_count())) == (Path.home(), 1)
+        import ray
+
+        settled = ray.remote(lambda: Placement(1, 1, 0).settle() or (Path.home(), cpu_count()))
+        assert ray.get(settled.remote()) == (Path.home(), 1)
         started = set(psutil.Process().children(recursive=True)) - others
         assert socket_hosts(started) == {"127.0.0.1"}
         # This process holds the code that probes cloud metadata unless it finds the file.

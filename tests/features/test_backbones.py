@@ -81,9 +81,10 @@ def test_finetuning_learns():
     assert curve.loss[-1] < curve.loss[0] / 2
 
 
-def test_the_cache_computes_once_and_mends_a_damaged_entry(tmp_path):
+def test_the_cache_gives_back_what_was_put_but_no_damaged_entry(tmp_path):
     cache = ArrayCache(tmp_path)
-    cache.get("abc", lambda: {"x": np.ones(2)})
-    assert cache.get("abc", lambda: {"x": np.zeros(2)})["x"].tolist() == [1, 1]
+    assert cache.get("abc") is None
+    cache.put("abc", {"x": np.ones(2)})
+    assert cache.get("abc")["x"].tolist() == [1, 1]
     next(tmp_path.glob("*/*")).write_bytes(b"half")
-    assert cache.get("abc", lambda: {"x": np.zeros(2)})["x"].tolist() == [0, 0]
+    assert cache.get("abc") is None
