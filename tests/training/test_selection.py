@@ -11,13 +11,16 @@ from mitoray.classifiers.settings import ClassifierSettings
 from mitoray.cluster.workers import Workers
 from mitoray.features.columns import ALL, Layout, taken
 from mitoray.pipeline.bundle import open_bundle
+from mitoray.search.settings import SearchSettings
 from mitoray.search.trials import Trial
 from mitoray.training.extraction import Extractor
-from mitoray.training.objective import Objective
+from mitoray.training.journal import Journal
+from mitoray.training.ledger import Ledger
+from mitoray.training.objective import Objective, Progress
 from mitoray.training.run import Run
 from mitoray.training.selection import MEMORISED_LOGIT, Part, best_few, blend
 from mitoray.training.session import read_study
-from mitoray.training.space import PLAIN_ROWS, untuned
+from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
 from tests.helpers import TINY_BACKBONE
 
 UNTUNED = untuned(ClassifierSettings(), "xgboost")
@@ -75,6 +78,25 @@ def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(study):
     assert Objective(oracle).trial("xgboost", UNTUNED).fold_scores[:2] == stopped.fold_scores
 
 
+def test_the_ledger_sets_bars_and_a_resumed_one_remembers_stopped_trials(study, tmp_path):
+    def ledger():
+        space = trial_space("xgboost", study.layout)
+        return Ledger(Journal(tmp_path), "xgboost", UNTUNED, space, SearchSettings(), 0)
+
+    first, bars = ledger(), []
+    for number, scores in enumerate([[0.8] * 3, [0.7] * 3, [0.9] * 3, [0.6] * 3, [0.1]]):
+        bars.append(first.suggest(str(number))["bars"])
+        end = Progress(scores, np.zeros(1, np.float32), 1, complete=len(scores) == 3)
+        first.on_trial_complete(str(number), {"end": end})
+    assert bars == [[]] * 4 + [pytest.approx([0.72] * 3)]
+    resumed = ledger()
+    trials = resumed.journal.finished("xgboost")
+    assert (trials[0].searcher, trials[4].score, trials[4].error) == ("untuned", None, None)
+    following = resumed.suggest("next")
+    assert following["bars"] == pytest.approx([0.66, 0.72, 0.72])
+    assert following["parameters"] not in [trial.parameters for trial in trials]
+
+
 def test_the_blend_trusts_whichever_knows_more_than_it_has_memorised(study):
     noise = np.random.default_rng(0).normal(size=(3, len(study.labels)))
 
@@ -114,7 +136,6 @@ def test_fixed_settings_stay_and_the_others_vary(patches, unseen_patches, tmp_pa
         {ALL, 2, 3},
     )
     assert all(len(values) > 1 for values in seen.values())
-    assert status.stopped_trials > 0
     assert {member.kind for member in open_bundle(tmp_path).manifest.members} == {"xgboost"}
     assert mitoray.evaluate(tmp_path, unseen_patches).auc == status.quality.auc
     for wrong, message in [
