@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,15 +43,15 @@ def timed_python(*words: object) -> Row:
     """Runs a command: its seconds, and the peak resident memory of all its processes."""
     started, peak = time.monotonic(), 0
     process = psutil.Popen([sys.executable, *map(str, words)], stdout=sys.stderr)
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        with suppress(psutil.TimeoutExpired):
-            process.wait(0.5)
+    with ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(lambda: (process.wait(), time.monotonic())[1])
+        while wait([ended], 0.25).not_done:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, words)
-    return {"seconds": time.monotonic() - started, "gib": peak / 2**30}
+    return {"seconds": ended.result() - started, "gib": peak / 2**30}
 
 
 def fresh(folder: Path) -> Path:

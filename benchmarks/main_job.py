@@ -1,52 +1,82 @@
-"""Default training on mitos14: F1 on its test cases, time and memory; and the demo's time."""
+"""Training on mitos14, alone and with amibr: F1 on its test cases and in another lab, and the cost."""
 
 import json
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
+import yaml
 from harness import Row, arguments, fresh, print_table, remembered, timed
 
 import mitoray
+from mitoray.api.evaluation import answers
+from mitoray.api.inspection import read_data
+from mitoray.common.files import write_atomically
+from mitoray.evaluation.assessment import assess
+from mitoray.evaluation.metrics import Ranking
+
+RECIPES = ("default", "amibr", "thorough")
+TESTS = ("mitos14/test", "midesec")
+
+
+def trained(data: Path, work: Path, recipe: str, seed: int) -> Row:
+    """Makes the run `work`/RECIPE-SEED, and gives its cost."""
+    folders = [{"path": str((data / "mitos14/train").absolute())}]
+    if recipe == "amibr":
+        both = {"positive": ["normal", "atypical"], "negative": []}
+        folders.append({"path": str((data / "amibr").absolute()), **both})
+    config, run = work / f"{recipe}-{seed}.yaml", work / f"{recipe}-{seed}"
+    preset = "thorough" if recipe == "thorough" else "default"
+    write_atomically(config, yaml.safe_dump({"data": folders, "preset": preset, "seed": seed}))
+    cost = work / f"{recipe}-{seed}-cost.json"
+    return remembered(cost, lambda: timed("train", "--config", config, "--out", fresh(run)))
 
 
 def default_run(data: Path, work: Path, seed: int) -> Row:
-    run = work / f"default-{seed}"
+    return trained(data, work, "default", seed)
 
-    def train() -> Row:
-        return timed("train", data / "mitos14/train", "--out", fresh(run), "--seed", seed)
 
-    def evaluate() -> Row:
-        return json.loads(mitoray.evaluate(run, data / "mitos14/test").model_dump_json())
-
-    cost = remembered(work / f"default-{seed}-cost.json", train)
-    return cost | remembered(work / f"default-{seed}-scores.json", evaluate)
+def scores(model: Path, folder: Path) -> Row:
+    """Those of `evaluate`, and F1 at the threshold that would have been best."""
+    pipeline, samples = mitoray.load(model), read_data(folder, None, decode=False).samples
+    assessment = assess(answers(pipeline, samples), pipeline.manifest)
+    best = float(np.nanmax(Ranking(assessment.outcomes).metrics()["f1"]))
+    return json.loads(assessment.evaluation.model_dump_json()) | {"best_f1": best}
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:2])
+    parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
     columns = {
-        "f1": "F1",
         "precision": "Precision",
         "recall": "Recall",
         "average_precision": "AP",
+        "best_f1": "F1 at the best threshold",
         "segmenter_f1": "Segmenter alone, F1",
-        "segmenter_best_f1": "The same at its best threshold",
         "candidate_recall": "Candidates' recall",
+        "calibration_error": "Calibration error",
     }
-    runs = [default_run(args.data, args.work, seed) for seed in range(args.seeds)]
-    average = {key: mean(run[key] for run in runs) for key in (*columns, "seconds", "gib")}
-    print_table(
-        ["Seed", *columns.values(), "Minutes", "Peak GiB"],
-        (
-            [name, *(r[key] for key in columns), f"{r['seconds'] / 60:.1f}", f"{r['gib']:.1f}"]
-            for name, r in [*enumerate(runs), ("Mean", average)]
-        ),
-    )
-    folder = args.work / "demo"
-    demo = remembered(args.work / "demo.json", lambda: timed("demo", "--out", fresh(folder)))
-    print(f"Demo: {demo['seconds']:.0f} s, {demo['gib']:.1f} GiB")
+    rows = []
+    for recipe in args.recipes:
+        costs = [trained(args.data, args.work, recipe, seed) for seed in args.seeds]
+        minutes = ", ".join(f"{cost['seconds'] / 60:.1f}" for cost in costs)
+        print(f"{recipe}: {minutes} minutes, up to {max(cost['gib'] for cost in costs):.1f} GiB")
+        for test in () if args.train_only else TESTS:
+            runs = [args.work / f"{recipe}-{seed}" for seed in args.seeds]
+            seeds = [
+                remembered(
+                    Path(f"{run}-{Path(test).name}.json"), partial(scores, run, args.data / test)
+                )
+                for run in runs
+            ]
+            each = ", ".join(f"{seed['f1']:.3f}" for seed in seeds)
+            f1 = f"{mean(seed['f1'] for seed in seeds):.3f} ({each})"
+            rows.append([recipe, test, f1, *(mean(seed[key] for seed in seeds) for key in columns)])
+    print_table(["Recipe", "Tested on", "F1", *columns.values()], rows)
 
 
 if __name__ == "__main__":

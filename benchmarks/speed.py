@@ -1,64 +1,66 @@
-"""Detection through each interface, beside one forward pass of a stock U-Net on the same tissue."""
+"""Each command from a cold start, on one input and on a thousand."""
 
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import httpx
-import numpy as np
-import segmentation_models_pytorch as smp
-import torch
-from harness import arguments, print_table, timed
+from harness import Row, arguments, fresh, linked, print_table, remembered, timed
 from main_job import default_run
-from PIL import Image as Pillow
+from peers import unet_seconds_per_mm2
 
 import mitoray
 from mitoray.api.inspection import read_data
+from mitoray.common.files import write_atomically
 
 
-def seconds(action: Callable[[], object]) -> float:
-    """The second of two calls."""
-    action()
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
+def thousand_fields(source: Path, folder: Path) -> Path:
+    """The frames, over and over. A byte after each JPEG's end keeps the copies distinct."""
+    samples = read_data(source, None, decode=False).samples
+    write_atomically(fresh(folder) / "dataset.yaml", f"mpp: {samples[0].mpp}")
+    for index in range(1000):
+        sample = samples[index % len(samples)]
+        path = folder / sample.case / f"{index}.jpg"
+        write_atomically(path, sample.path.read_bytes() + bytes([index // len(samples)]))
+        path.with_suffix(".xml").symlink_to(sample.path.with_suffix(".xml").resolve())
+    return folder
 
 
-def peer_seconds_per_mm2() -> float:
-    network, tile = smp.Unet("resnet34", encoder_weights=None).eval(), torch.rand(1, 3, 768, 768)
-    with torch.inference_mode():
-        return seconds(lambda: network(tile)) / (768 * 0.5 / 1000) ** 2
+def median_of(count: int, out: Path, *words: object) -> Row:
+    runs = sorted((fresh(out) and timed(*words) for _ in range(count)), key=lambda r: r["seconds"])
+    return runs[count // 2]
 
 
 def main() -> None:
     args = arguments(__doc__).parse_args()
     default_run(args.data, args.work, seed=0)
-    run, samples = args.work / "default-0", read_data(args.data / "mitos14/test", None).samples
-    mpp, mosaic = samples[0].mpp, args.work / "mosaic.jpg"
-    frames = [sample.read().pixels[:1480, :1660] for sample in samples[::4][:25]]
-    pixels = np.vstack([np.hstack(frames[row : row + 5]) for row in range(0, 25, 5)])
-    Pillow.fromarray(pixels).save(mosaic, quality=92)
-    areas = {samples[0].path: samples[0].area_mm2, mosaic: pixels[..., 0].size * mpp**2 / 1e6}
-    peer, model, rows = peer_seconds_per_mm2(), mitoray.load(run), []
-
-    def add(interface: str, detect: Callable[[Path], object]) -> None:
-        rows.append([interface])
-        for path, area_mm2 in areas.items():
-            taken = seconds(lambda path=path: detect(path))
-            rows[-1].append(f"{taken:.2f} s, {peer * area_mm2 / taken:.1f}x")
-
-    add("Python, model loaded", lambda path: model.detect(path, mpp))
-    with mitoray.service(run, port=0) as url, httpx.Client(trust_env=False, timeout=120) as client:
-        add(
-            "HTTP",
-            lambda path: client.post(
-                f"{url}/v1/detect", files={"file": path.read_bytes()}, data={"mpp": mpp}
-            ).raise_for_status(),
-        )
-    out = args.work / "detections"
-    add("CLI, with start-up", lambda path: timed("detect", run, path, "--mpp", mpp, "--out", out))
-    print(f"The peer takes {peer:.1f} s per mm².\n")
-    print_table(["Interface", *(f"{area:.2f} mm²" for area in areas.values())], rows)
+    run, work, out = args.work / "default-0", args.work, args.work / "detections"
+    test, amibr = args.data / "mitos14/test", args.data / "amibr"
+    frames, patches = (read_data(folder, None, decode=False).samples for folder in (test, amibr))
+    fields = linked(frames[:1], test, work / "one-field"), thousand_fields(test, work / "fields")
+    cells = [linked(patches[::3][:count], amibr, work / f"patches-{count}") for count in (1, 1000)]
+    commands = {
+        "detect": [("detect", run, folder, "--out", out) for folder in fields],
+        "evaluate": [("evaluate", run, folder, "--report", out / "r.html") for folder in fields],
+        "inspect": [("inspect", folder) for folder in fields],
+        "classify": [("classify", run, folder) for folder in cells],
+        "--help": [("--help",)],
+    }
+    rows = []
+    for verb, sizes in commands.items():
+        jobs = [
+            partial(median_of, count, out, *words)
+            for count, words in zip((3, 1), sizes, strict=False)
+        ]
+        times = [remembered(work / f"speed-{verb}-{i}.json", job) for i, job in enumerate(jobs)]
+        rows.append([f"`{verb}`", *(f"{row['seconds']:.2f} s" for row in times)])
+    print_table(["Command", "1 input", "1,000 inputs"], rows)
+    peer, model, started = unet_seconds_per_mm2(), mitoray.load(run), time.perf_counter()
+    for frame in frames[::3]:
+        model.detect(frame.path, frame.mpp)
+    pace = (time.perf_counter() - started) / len(frames[::3])
+    print(
+        f"In Python, loaded: {pace:.3f} s a frame, {peer * frames[0].area_mm2 / pace:.1f}x the peer."
+    )
 
 
 if __name__ == "__main__":

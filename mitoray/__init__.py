@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mitoray.api.calibration import calibrate as calibrate
+    from mitoray.api.classification import classify as classify
     from mitoray.api.demonstration import demo as demo
+    from mitoray.api.detection import detect as detect
     from mitoray.api.evaluation import evaluate as evaluate
-    from mitoray.api.inference import classify as classify
-    from mitoray.api.inference import detect as detect
     from mitoray.api.inspection import inspect as inspect
+    from mitoray.api.reviewing import review as review
     from mitoray.api.runs import status as status
     from mitoray.api.runs import train as train
     from mitoray.api.runs import tune as tune
@@ -19,12 +21,14 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "MitorayError": "common.errors",
-    "classify": "api.inference",
+    "calibrate": "api.calibration",
+    "classify": "api.classification",
     "demo": "api.demonstration",
-    "detect": "api.inference",
+    "detect": "api.detection",
     "evaluate": "api.evaluation",
     "inspect": "api.inspection",
     "load": "pipeline.pipeline",
+    "review": "api.reviewing",
     "serve": "api.serving",
     "service": "api.serving",
     "status": "api.runs",

@@ -6,6 +6,7 @@ from contextlib import suppress
 import httpx
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 import mitoray
 from mitoray.cluster.embedded import environment
@@ -14,6 +15,19 @@ from tests.helpers import QUICK, TINY_BACKBONE, free_port, wait_for, write_patch
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+
+
+@pytest.fixture
+def page():
+    if CHROMIUM is None:
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[*FLAGS, NO_LOOKUPS])
+        yield browser.new_page()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small data and quick settings for the tests."""
 
+import json
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import tifffile
 from PIL import Image as Pillow
 
 from mitoray.common.storage import as_path
@@ -52,6 +54,72 @@ def write_image(path, size=(80, 60), seed=None):
     rng = np.random.default_rng(list(str(path).encode()) if seed is None else seed)
     Pillow.fromarray(rng.integers(60, 255, (size[1], size[0], 3), np.uint8)).save(path)
     return path
+
+
+def lay_out(folder, files):
+    """A text of None stands for an image of 80 x 60 px."""
+    for name, text in {"dataset.yaml": "mpp: 0.5", **files}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_image(folder / name) if text is None else (folder / name).write_text(text)
+    return folder
+
+
+def write_slide(path, pixels, mpp=MPP, downsamples=(4, 32), compression="jpeg"):
+    """A tiled pyramid, with Aperio's description if its name ends in .svs."""
+    height, width = pixels.shape[:2]
+    options = {"tile": (240, 240), "compression": compression, "metadata": None}
+    first = {"resolution": (1e4 / mpp,) * 2, "resolutionunit": "CENTIMETER"}
+    if path.suffix == ".svs":
+        first = {"description": f"Aperio Image Library v1\n{width}x{height} |MPP = {mpp}"}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(path) as file:
+        file.write(pixels, **options, **first)
+        if path.suffix == ".svs":
+            file.write(pixels[::64, ::64], metadata=None)
+        for factor in downsamples:
+            size = int(width / factor), int(height / factor)
+            level = np.asarray(Pillow.fromarray(pixels).resize(size, Pillow.Resampling.BOX))
+            file.write(level, subfiletype=int(path.suffix != ".svs"), **options)
+    return path
+
+
+def write_leica(path, pixels, corner_px, size_px, objective="<objective>40</objective>"):
+    """An SCN slide at 0.25 µm/px, scanned only where `pixels` lie."""
+    height, width = pixels.shape[:2]
+    x, y, whole_width, whole_height = (250 * px for px in (*corner_px, *size_px))
+    description = f"""<?xml version="1.0"?>
+<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
+<collection name="c" sizeX="{whole_width}" sizeY="{whole_height}"><image name="i">
+<pixels sizeX="{width}" sizeY="{height}"><dimension sizeX="{width}" sizeY="{height}" r="0" ifd="0"/>
+</pixels><view sizeX="{250 * width}" sizeY="{250 * height}" offsetX="{x}" offsetY="{y}"/>
+<scanSettings><objectiveSettings>{objective}</objectiveSettings>
+<illuminationSettings><illuminationSource>brightfield</illuminationSource>
+</illuminationSettings></scanSettings></image></collection></scn>"""
+    tags = {"resolution": (40_000, 40_000), "resolutionunit": "CENTIMETER", "metadata": None}
+    tifffile.imwrite(path, pixels, tile=(128, 128), description=description, **tags)
+    return path
+
+
+def geojson(*objects):
+    """As QuPath exports them. Each is a label, a geometry's type and its coordinates."""
+    features = [
+        {
+            "type": "Feature",
+            "id": str(index),
+            "geometry": {"type": kind, "coordinates": coordinates},
+            "properties": {"classification": {"name": label}} if label else {},
+        }
+        for index, (label, kind, coordinates) in enumerate(objects)
+    ]
+    return json.dumps({"type": "FeatureCollection", "features": features})
+
+
+def rectangle(label, left, top, right, bottom):
+    return label, "Polygon", [[[left, top], [right, top], [right, bottom], [left, bottom]]]
+
+
+def places(result):
+    return as_points([(detection.x, detection.y) for detection in result.detections])
 
 
 def write_patches(folder, cases, classes=("mitosis", "nonmitosis")):

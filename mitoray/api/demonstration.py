@@ -4,7 +4,7 @@ from pathlib import Path
 
 import httpx
 
-from mitoray.api.inference import detect
+from mitoray.api.detection import detect
 from mitoray.api.runs import train
 from mitoray.api.serving import client_headers, service
 from mitoray.common.errors import MitorayError, UsageError

@@ -1,19 +1,22 @@
 """`evaluate`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
-from mitoray.api.inspection import Paths, as_paths, read_data
+from mitoray.api.inspection import read_data
 from mitoray.common.errors import UsageError
 from mitoray.common.files import key_of, write_atomically
 from mitoray.common.progress import bar
-from mitoray.common.storage import as_path, is_remote, reachable
-from mitoray.data.records import Dataset
+from mitoray.common.storage import Paths, as_path, as_paths, is_remote, reachable
+from mitoray.common.threads import chunks, in_threads
+from mitoray.data.rasters import Raster
+from mitoray.data.records import Sample
 from mitoray.evaluation.assessment import Answer, assess, check_comparable
 from mitoray.evaluation.report import render_report
 from mitoray.evaluation.scores import Evaluation
-from mitoray.pipeline.pipeline import Pipeline, load
+from mitoray.pipeline.pipeline import PATCHES_AT_ONCE, Pipeline, load
 
 
 def evaluate(
@@ -27,9 +30,9 @@ def evaluate(
     if report and reachable(report).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{report}: the report is a web page. Give a name that ends in .html.")
     pipeline, place = load(model), as_path(model)
-    manifest, dataset = pipeline.manifest, read_data(data, mpp)
+    manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
     check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
-    assessment = assess(_answers(pipeline, dataset), manifest)
+    assessment = assess(answers(pipeline, dataset.samples), manifest)
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
         in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
@@ -41,11 +44,16 @@ def evaluate(
     return assessment.evaluation.model_copy(update={"report": str(report)})
 
 
-def _answers(pipeline: Pipeline, dataset: Dataset) -> Iterator[Answer]:
-    for sample in bar("Evaluating", items=dataset.samples):
-        image = sample.read()
-        if sample.is_patch:
-            proposal = pipeline.propose_centre(image, sample.path)
-        else:
-            proposal = pipeline.propose(image)
-        yield sample, proposal.candidates, pipeline.probabilities(proposal)
+def answers(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Answer]:
+    def of_fields(group: list[Sample]) -> list[Answer]:
+        cells = pipeline.search(Raster.of(group[0].read())).cells
+        return [(group[0], cells.candidates, cells.chances)]
+
+    def of_patches(group: list[Sample]) -> list[Answer]:
+        cells = pipeline.judge(pipeline.centres([sample.read() for sample in group]))
+        rows = (cells[index : index + 1] for index in range(len(group)))
+        return [(s, row.candidates, row.chances) for s, row in zip(group, rows, strict=True)]
+
+    job, size = (of_patches, PATCHES_AT_ONCE) if samples[0].is_patch else (of_fields, 1)
+    answers = chain.from_iterable(in_threads(job, chunks(samples, size)))
+    return iter(bar("Evaluating", len(samples), answers))

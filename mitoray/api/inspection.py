@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
-from mitoray.common.storage import reachable
+from mitoray.common.files import write_atomically
+from mitoray.common.progress import bar
+from mitoray.common.storage import Paths, as_paths, reachable
+from mitoray.common.threads import in_threads
 from mitoray.data.dataset import read_dataset
+from mitoray.data.drawing import drawn
 from mitoray.data.folders import Folder
-from mitoray.data.records import Dataset
-
-Paths = str | Path | Sequence[str | Path]
+from mitoray.data.listing import OVERVIEW_SUFFIX
+from mitoray.data.records import Dataset, Sample, distinct_names
 
 
 class CaseSummary(BaseModel, frozen=True):
@@ -35,18 +37,26 @@ class Summary(BaseModel, frozen=True):
     by_case: list[CaseSummary]
 
 
-def as_paths(given: Paths) -> list[Path]:
-    listed: Any = [given] if isinstance(given, str) or hasattr(given, "iterdir") else given
-    return [reachable(path) for path in listed]
+def read_data(data: Paths, mpp: float | None, decode: bool = True) -> Dataset:
+    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp, decode)
 
 
-def read_data(data: Paths, mpp: float | None) -> Dataset:
-    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp)
+def _draw(samples: Sequence[Sample], folder: Path) -> None:
+    def write(named: tuple[str, Sample]) -> None:
+        write_atomically(folder / f"{named[0]}{OVERVIEW_SUFFIX}", drawn(named[1]))
+
+    named = list(zip(distinct_names(samples), samples, strict=True))
+    list(bar("Drawing", len(named), in_threads(write, named)))
 
 
-def inspect(data: Paths, *, mpp: float | None = None) -> Summary:
-    """Reads every image and annotation as `train` would, and counts them."""
-    dataset = read_data(data, mpp)
+def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = None) -> Summary:
+    """Reads every image and annotation as `train` would, and counts them.
+
+    `draw` is a folder for pictures of the images with their marks.
+    """
+    dataset = read_data(data, mpp, decode=draw is None)
+    if draw is not None:
+        _draw(dataset.samples, reachable(draw))
     cases: dict[str, list[int]] = {case: [] for case in dataset.cases}
     for sample in dataset.samples:
         cases[sample.case].append(len(sample.mitoses_um))

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mitoray.api.inspection import Paths
 from mitoray.cluster.jobs import lasting
 from mitoray.common.errors import UsageError
 from mitoray.common.settings import validate
-from mitoray.common.storage import reachable
+from mitoray.common.storage import Paths, reachable
 from mitoray.training.config import Config, merged, read_config_file, with_folders
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run

@@ -3,48 +3,65 @@
 import ipaddress
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from mitoray.cluster.embedded import embedded_ray
-from mitoray.common.errors import UsageError
+from mitoray.cluster.workers import Workers
+from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.progress import notice
 from mitoray.common.storage import as_path
 from mitoray.pipeline.bundle import open_bundle
-
-TOKEN_VARIABLE = "MITORAY_TOKEN"
+from mitoray.serving.guard import TOKEN_VARIABLE
 
 
 @contextmanager
-def service(model: str | Path, host: str = "127.0.0.1", port: int = 8000) -> Iterator[str]:
+def service(
+    model: str | Path, host: str = "127.0.0.1", port: int = 8000, address: str | None = None
+) -> Iterator[str]:
     """Serves `model` during the block, and gives its URL. Port 0 takes any free port."""
-    bundle = open_bundle(as_path(model).absolute())
-    bundle.in_memory()  # checks every file
-    token = os.environ.get(TOKEN_VARIABLE) or None
+    open_bundle(as_path(model).absolute()).in_memory()  # checks every file
     host = "127.0.0.1" if host == "localhost" else host
-    port = _free_port(host, port, token)
+    port = _free_port(host, port, os.environ.get(TOKEN_VARIABLE) or None)
+    callers_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     notice("Starting the service.")
-    with embedded_ray():
+    with Workers(address) as workers:
+        workers.connect()
+        workers.check()
+        import ray
         from ray import serve as ray_serve
 
-        from mitoray.serving.deployments import APP_NAME, build_app, remove_app
+        from mitoray.serving import application
 
         quiet = {"log_level": "WARNING", "enable_access_log": False}
+        settings = application.AppSettings(model=str(model), **_replicas(shared=not address))
+        app = application.build_app(settings, ray.get_runtime_context().get_node_id())
         try:
-            ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-            ray_serve.run(build_app(bundle, token), name=APP_NAME, logging_config=quiet)
+            options = {"host": host, "port": port}
+            ray_serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
+            try:
+                ray_serve.run(app, name=application.APP_NAME, logging_config=quiet)
+            except RuntimeError as error:
+                cause = str(error).strip().splitlines()[-1]
+                raise MitorayError(
+                    f"{model}: cannot be served ({cause}). Copy it again."
+                ) from error
+            host, port = application.listening_at()
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
-            remove_app()
+            application.remove_app(disconnect=not callers_ray)
 
 
-def serve(model: str | Path, host: str = "127.0.0.1", port: int = 8000) -> None:
+def serve(
+    model: str | Path, host: str = "127.0.0.1", port: int = 8000, address: str | None = None
+) -> None:
     """Serves `model` until the process is interrupted. Prints the URL once it answers."""
-    with service(model, host, port) as url:
+    with service(model, host, port, address) as url:
         print(url, flush=True)
-        notice(f"Serving {model}. The API is described at {url}/docs. Ctrl-C stops it.")
+        notice(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
         while True:
             time.sleep(3600)
 
@@ -53,6 +70,18 @@ def client_headers() -> dict[str, str]:
     """What a request needs to be let in by a service of this process."""
     token = os.environ.get(TOKEN_VARIABLE)
     return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _replicas(shared: bool) -> dict[str, Any]:
+    """On one machine they share its cores. Either half may grow until it has all but one place."""
+    from mitoray.cluster.placement import Capacity
+
+    capacity = Capacity.of_cluster()
+    gpus = 0.5 if capacity.room(1, 1) else 0
+    if shared:
+        return {"gpus": gpus, "max_replicas": max(1, capacity.room(1, 1))}
+    cpus = next((count for count in (4, 2, 1) if capacity.room(count, gpus) >= 2), 0)
+    return {"cpus": cpus, "gpus": gpus, "max_replicas": max(1, capacity.room(cpus or 1, gpus) - 1)}
 
 
 def _free_port(host: str, port: int, token: str | None) -> int:

@@ -13,16 +13,16 @@ from mitoray.classifiers.settings import Parameters
 from mitoray.common.curves import CurveRecorder
 
 
-def _roots(features: np.ndarray) -> np.ndarray:
+def roots(features: np.ndarray) -> np.ndarray:
     """Activations have long tails."""
     return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
 
 
 class LinearLearner:
     def __init__(self, features: np.ndarray, labels: np.ndarray) -> None:
-        roots = _roots(features)
-        self.arrays, self.labels = scaling(roots), labels
-        self.inputs = standardised(self.arrays, roots)
+        rows = roots(features)
+        self.arrays, self.labels = scaling(rows), labels
+        self.inputs = standardised(self.arrays, rows)
 
     def fit(
         self,
@@ -41,4 +41,4 @@ class LinearLearner:
 
 def linear_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
     arrays = safetensors.numpy.load(model)
-    return lambda rows: standardised(arrays, _roots(rows)) @ arrays["weights"] + arrays["bias"]
+    return lambda rows: standardised(arrays, roots(rows)) @ arrays["weights"] + arrays["bias"]

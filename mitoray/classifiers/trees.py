@@ -9,6 +9,7 @@ import xgboost
 
 from mitoray.classifiers.settings import SHARDS, Parameters
 from mitoray.common.curves import CurveRecorder
+from mitoray.common.numbers import sigmoid
 
 BINS = 32
 """A fifth of the time of XGBoost's usual 256 on pooled features, for about the same score."""
@@ -51,7 +52,7 @@ class TreeLearner:
         logits, own, weights = start.copy(), [start] * len(shards), weights.astype(np.float32)
         for tree in range(trees):
             turn, index = divmod(tree, len(shards))
-            chances = 1 / (1 + np.exp(-logits.clip(-30, 30)))
+            chances = sigmoid(logits)
             slope, bend = weights * (chances - self.labels), weights * chances * (1 - chances)
             boosters[index].boost(shards[index], turn, grad=slope, hess=bend)
             logits -= own[index]

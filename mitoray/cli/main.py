@@ -8,10 +8,11 @@ import typer
 
 import mitoray
 from mitoray.cli import text
+from mitoray.common.device import keep_freed_memory
 from mitoray.common.errors import MitorayError, UsageError
 
 if TYPE_CHECKING:
-    from mitoray.api.inference import Batch
+    from mitoray.api.batches import Batch
 
 app = typer.Typer(
     help="Finds and counts mitotic figures in H&E images, for research.",
@@ -26,7 +27,7 @@ _DATA_HELP = "Folders of annotated fields, or of class folders of patches."
 Data = Annotated[list[str], typer.Argument(metavar="DATA...", help=_DATA_HELP)]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A bundle or a run folder.")]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A folder that 'train' made.")]
-Mpp = Annotated[float | None, typer.Option(help="Micrometres per pixel; overrules dataset.yaml.")]
+Mpp = Annotated[float | None, typer.Option(help="Micrometres per pixel; overrules the files.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Searcher = Annotated[
     str | None, typer.Option(help="ahba, cboa, ahba-paper, cboa-paper, boa-paper, random or none.")
@@ -51,9 +52,14 @@ def demo(
 
 
 @app.command()
-def inspect(data: Data, mpp: Mpp = None, as_json: AsJson = False) -> None:
+def inspect(
+    data: Data,
+    mpp: Mpp = None,
+    draw: Annotated[str | None, typer.Option(help="A folder for pictures of the marks.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check data, and count its images, cases and mitoses."""
-    summary = mitoray.inspect(data, mpp=mpp)
+    summary = mitoray.inspect(data, mpp=mpp, draw=draw)
     print(summary.model_dump_json(indent=1) if as_json else text.summary(summary))
 
 
@@ -61,7 +67,7 @@ def inspect(data: Data, mpp: Mpp = None, as_json: AsJson = False) -> None:
 def train(
     out: Annotated[str, typer.Option(help="The run folder: new, empty, or a run to resume.")],
     data: Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
-    preset: Annotated[str | None, typer.Option(help="default, ahbatl or mnsc.")] = None,
+    preset: Annotated[str | None, typer.Option(help="default, thorough, ahbatl or mnsc.")] = None,
     config: Annotated[str | None, typer.Option(help="A YAML file of settings.")] = None,
     settings: Settings = None,
     test: Annotated[list[str] | None, typer.Option(help="Other cases, to score the model.")] = None,
@@ -116,10 +122,44 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
+    _without_scikit_learn()
     result = mitoray.evaluate(model, data, mpp=mpp, report=report)
     if as_json:
         print(*text.notes(result.notes), sep="\n", file=sys.stderr)
     print(result.model_dump_json(indent=1) if as_json else text.evaluation(result))
+
+
+@app.command()
+def calibrate(
+    model: Model,
+    data: Data,
+    out: Annotated[str, typer.Option(help="A new folder for the calibrated bundle.")],
+    mpp: Mpp = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refit a model to a few annotated fields of another lab."""
+    _without_scikit_learn()
+    result = mitoray.calibrate(model, data, out=out, mpp=mpp)
+    print(result.model_dump_json(indent=1) if as_json else text.calibration(result))
+
+
+@app.command()
+def review(
+    model: Model,
+    out: Annotated[str, typer.Option(help="A new folder for the GeoJSON files.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[IMAGE_OR_FOLDER]...", help="Without any, the run's own fields."),
+    ] = None,
+    annotated: Annotated[
+        bool, typer.Option("--annotated", help="They have marks: look for missing ones.")
+    ] = False,
+    count: Annotated[int, typer.Option(help="How many cells to ask about.")] = 100,
+    mpp: Mpp = None,
+) -> None:
+    """Export doubtful cells, or likely missing labels, to correct in QuPath."""
+    batch = mitoray.review(model, data or (), out=out, annotated=annotated, count=count, mpp=mpp)
+    _finish(batch, text.sheets(batch))
 
 
 @app.command()
@@ -128,10 +168,17 @@ def detect(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
     out: Annotated[str, typer.Option(help="The folder for the results.")],
     mpp: Mpp = None,
+    roi: Annotated[
+        str | None, typer.Option(help="Outlines to keep to: GeoJSON, ASAP XML or a folder of them.")
+    ] = None,
+    hotspot_mm2: Annotated[float, typer.Option(help="The hotspot's area.")] = 2.0,
     address: Address = None,
 ) -> None:
-    """Find mitoses, and write CSV, GeoJSON and JSON for each image."""
-    batch = mitoray.detect(model, images, out=out, mpp=mpp, address=address)
+    """Find and count mitoses in images and slides. Repeat the command to resume."""
+    _without_scikit_learn()
+    batch = mitoray.detect(
+        model, images, out=out, mpp=mpp, roi=roi, hotspot_mm2=hotspot_mm2, address=address
+    )
     _finish(batch, text.counts(batch))
 
 
@@ -143,6 +190,7 @@ def classify(
     as_json: AsJson = False,
 ) -> None:
     """Judge the cell in the middle of each patch."""
+    _without_scikit_learn()
     batch = mitoray.classify(model, patches, mpp=mpp)
     _finish(batch, text.classes_as_json(batch) if as_json else text.classes(batch))
 
@@ -152,9 +200,10 @@ def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="Beyond loopback, set MITORAY_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    address: Address = None,
 ) -> None:
     """Serve a model over HTTP."""
-    mitoray.serve(model, host, port)
+    mitoray.serve(model, host, port, address)
 
 
 @app.command()
@@ -162,6 +211,11 @@ def status(run: RunFolder, as_json: AsJson = False) -> None:
     """Show the stages done, the trials so far and the best of them."""
     result = mitoray.status(run)
     print(result.model_dump_json(indent=1) if as_json else text.status(result))
+
+
+def _without_scikit_learn() -> None:
+    """XGBoost imports it where it can, which takes a second, and only training needs it."""
+    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
 
 
 def _setting(assignment: str) -> tuple[str, Any]:
@@ -182,6 +236,7 @@ def _finish(batch: "Batch[Any]", output: str) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so clean-up runs
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    keep_freed_memory()
     try:
         app(prog_name="mitoray")
     except MitorayError as error:

@@ -6,8 +6,10 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mitoray.api.inference import Batch
+    from mitoray.api.batches import Batch
+    from mitoray.api.calibration import Calibration
     from mitoray.api.inspection import Summary
+    from mitoray.api.reviewing import Sheet
     from mitoray.evaluation.scores import Evaluation, Scores
     from mitoray.pipeline.results import Classification, Detections
     from mitoray.training.status import Status
@@ -73,6 +75,25 @@ def status(run: Status) -> str:
     if run.quality:
         lines += [f"\nOn {run.quality.images} images of unseen cases:", evaluation(run.quality)]
     return "\n".join(lines + notes(run.notes))
+
+
+def calibration(result: Calibration) -> str:
+    from mitoray.evaluation.scores import NAMES
+
+    return "\n".join(
+        [
+            f"{'Refitted':<19}{result.refitted}",
+            f"{NAMES[result.measure]:<19}{result.before:.3f} before, {result.after:.3f} after",
+            f"{'Measured on':<19}{result.images} images with {result.mitoses} positives, each left"
+            f" out of its fit ({result.folds} folds by {result.folds_by})",
+            f"{'Model':<19}{result.out}",
+            "Note: this figure chose among three options, so it is a little optimistic.",
+        ]
+    )
+
+
+def sheets(batch: Batch[Sheet]) -> str:
+    return "\n".join(f"{path}\t{s.file}\t{s.questions}" for path, s in batch.results.items())
 
 
 def counts(batch: Batch[Detections]) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from operator import call
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mitoray.cluster.embedded import embedded_ray
 from mitoray.cluster.settings import Resources
-from mitoray.common.device import best_device, cpu_count, gpu_count
+from mitoray.common.device import gpu_count
 from mitoray.common.progress import bar, notice
+from mitoray.common.threads import in_threads
 
 if TYPE_CHECKING:
     from mitoray.cluster.placement import Placement
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-GPU_FEEDERS = 8
-"""Threads that decode images for a GPU in this process."""
 
 
 class Workers(ExitStack):
@@ -47,7 +45,7 @@ class Workers(ExitStack):
 
             check_nodes([path.absolute() for path in images])
 
-    def place(self, jobs: int, useful: int, most_cpus: int = 4) -> "Placement":
+    def connect(self) -> None:
         """Starts or joins Ray, if that is still to do."""
         if not self._connected:
             if self.address:
@@ -57,6 +55,9 @@ class Workers(ExitStack):
             else:
                 self.enter_context(embedded_ray())
             self._connected = True
+
+    def place(self, jobs: int, useful: int, most_cpus: int = 4) -> "Placement":
+        self.connect()
         from mitoray.cluster.placement import Capacity
 
         return Capacity.of_cluster().place(self.resources, jobs, useful, most_cpus)
@@ -90,11 +91,4 @@ class Workers(ExitStack):
 
 def _here(job: Callable[[Any], Any], items: Sequence[Any], threaded: bool) -> Any:
     yield job(items[0])  # alone, since it opens the networks
-    if not threaded or best_device() == "cpu":
-        yield from map(job, items[1:])
-        return
-    pool = ThreadPoolExecutor(min(GPU_FEEDERS, cpu_count()))
-    try:
-        yield from pool.map(job, items[1:])
-    finally:
-        pool.shutdown(cancel_futures=True)
+    yield from (in_threads if threaded else map)(job, items[1:])

@@ -12,6 +12,16 @@ def reserve(cpus: int, gpu: bool) -> None:
     """Keeps this process, a cluster's worker, to what Ray has set aside for it."""
     global _share
     _share = cpus, gpu
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """For mitoray's own processes. glibc would return each large array to the system and fault
+    the next one in again, which takes a fifth of the time of training or detecting."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(trim_threshold, 2**28)
 
 
 @functools.cache

@@ -24,6 +24,19 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:KEY_LENGTH]
 
 
+def fingerprint_of(path: Path) -> str:
+    """Tells files of gigabytes apart at once: by their size and 32 pieces, both ends among them."""
+    size, piece = path.stat().st_size, 2**18
+    if size <= 32 * piece:
+        return digest_of(path)
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for index in range(32):
+            file.seek(index * (size - piece) // 31)
+            digest.update(file.read(piece))
+    return digest.hexdigest()[:KEY_LENGTH]
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")

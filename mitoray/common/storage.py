@@ -1,12 +1,15 @@
 """Local paths and storage URIs, behind pathlib's interface."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 from pydantic import PlainSerializer, PlainValidator
 
 from mitoray.common.errors import MitorayError
+
+Paths = str | Path | Sequence[str | Path]
 
 
 def as_path(given: Any) -> Path:
@@ -48,6 +51,11 @@ def reachable(given: str | Path) -> Path:
                 " credentials, and that its driver is installed (for S3: the extra 'mitoray[s3]')."
             ) from error
     return path
+
+
+def as_paths(given: Paths) -> list[Path]:
+    listed: Any = [given] if isinstance(given, str) or hasattr(given, "iterdir") else given
+    return [reachable(path) for path in listed]
 
 
 def make_folder(folder: Path) -> None:

@@ -8,11 +8,11 @@ from mitoray.data.stain import restain
 MAX_ZOOM = 1.2
 
 
-def random_turn(rng: np.random.Generator) -> np.ndarray:
+def random_turn(rng: np.random.Generator, most_shrunk: float = MAX_ZOOM) -> np.ndarray:
     """A 2 x 2 matrix that rotates, zooms a little, and mirrors half the time."""
     angle = rng.uniform(0, 2 * np.pi)
     cos, sin, mirror = np.cos(angle), np.sin(angle), rng.choice((-1, 1))
-    zoom = MAX_ZOOM ** rng.uniform(-1, 1)
+    zoom = np.exp(rng.uniform(-np.log(MAX_ZOOM), np.log(most_shrunk)))
     return zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
 
 

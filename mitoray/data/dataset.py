@@ -2,39 +2,33 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
-from mitoray.common.device import cpu_count
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import digest_of
 from mitoray.common.progress import bar, notice
 from mitoray.common.storage import reachable
-from mitoray.data.annotations import find_annotations, identity, is_annotation, subfolders
+from mitoray.common.threads import in_threads
+from mitoray.data.annotations import AnnotatedFolder
+from mitoray.data.fields import Field, annotated_fields, settled_labels
 from mitoray.data.folders import Folder, is_settings_file
-from mitoray.data.images import (
-    check_mpp,
-    check_patch_size,
-    find_files,
-    is_image,
-    is_rotated,
-    read_image,
-)
+from mitoray.data.formats.marks import Annotation, Mark
+from mitoray.data.images import check_patch_size
 from mitoray.data.labels import Vocabulary, meaning
-from mitoray.data.records import Annotation, Dataset, Mark, Sample, own_case
-from mitoray.geometry.points import as_points
+from mitoray.data.listing import find_files, subfolders
+from mitoray.data.reading import open_raster
+from mitoray.data.records import Dataset, Sample, content_key, own_case
+from mitoray.data.resolution import FolderMpp, check_mpp
 
-SIZE_SLACK_PX = 2  # converters state sizes that are a pixel off
 
-
-def read_dataset(folders: Sequence[Folder], mpp: float | None = None) -> Dataset:
-    """`mpp` overrules every folder's own."""
+def read_dataset(
+    folders: Sequence[Folder], mpp: float | None = None, decode: bool = True
+) -> Dataset:
+    """`mpp` overrules every folder's own. Without `decode`, damaged pixels show only later."""
     if not folders:
         raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
     check_shared_mpp(folders, mpp)
-    readers = [_FolderReader(folder, mpp) for folder in folders]
+    readers = [_FolderReader(folder, mpp, decode) for folder in folders]
     # A folder whose positive labels the caller lists is settled; the others must agree.
     unsettled = [r for f, r in zip(folders, readers, strict=True) if f.positive is None]
     first = (unsettled or readers)[0]
@@ -75,23 +69,27 @@ def _without_copies(samples: list[Sample]) -> list[Sample]:
 
 
 class _FolderReader:
-    def __init__(self, folder: Folder, mpp: float | None) -> None:
+    def __init__(self, folder: Folder, mpp: float | None, decode: bool) -> None:
         self.root = root = folder.path
         if not root.is_dir():
             raise UsageError(f"{root}: is not a folder. Name the folder that holds the images.")
-        self.files = find_files(root)
-        for path in self.files:
+        files = find_files(root)
+        for path in files:
             if is_settings_file(path) and path.parent != root:
                 raise UsageError(
                     f"{root}: holds a data set with settings of its own, {path.parent}."
                     " Name each such folder by itself."
                 )
-        self.images = list(filter(is_image, self.files))
-        if not self.images:
-            raise MitorayError(f"{root}: holds no PNG, JPEG, BMP or TIFF image. Check the path.")
-        settings = folder.resolved()
-        self.mpp = check_mpp(settings.mpp if mpp is None else mpp, root)
-        self.case_pattern = settings.case
+        self.settings = settings = folder.resolved()
+        self.folder = AnnotatedFolder(root, files, settings.format)
+        if not self.folder.images:
+            raise MitorayError(f"{root}: holds no image or slide. Check the path.")
+        self.mpp = folder.mpp if mpp is None else mpp
+        if self.mpp is None and settings.mpp is not None:
+            self.mpp = FolderMpp(settings.mpp)
+        if self.mpp is not None:
+            check_mpp(self.mpp, root)
+        self.decode = decode
         self.vocabulary = Vocabulary(settings.positive, settings.negative)
         if self.vocabulary.contradictions:
             raise UsageError(
@@ -101,84 +99,64 @@ class _FolderReader:
         self.positive = meaning(self.vocabulary.positive)
 
     def samples(self) -> Iterator[Sample]:
-        annotations = {} if self._holds_patches() else find_annotations(self.root, self.files)
-        if annotations:
-            labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
+        images, annotations = self.folder.images, {}
+        if self._holds_patches():
+            labels: dict[str | None, Path] = {subfolders(i, self.root)[0]: i.parent for i in images}
         else:
-            labels = {subfolders(image, self.root)[0]: image.parent for image in self.images}
+            found = self.folder.annotations().items()
+            annotations = {image: settled_labels(one, self.vocabulary) for image, one in found}
+            labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
+            images = list(annotations)
         for label, source in labels.items():
             if not self.vocabulary.knows(label):
-                found = ", ".join(sorted(f"'{label}'" for label in labels if label is not None))
+                listed = ", ".join(sorted(f"'{label}'" for label in labels if label is not None))
                 raise MitorayError(
-                    f"{source}: the label '{label}' is unknown (found: {found})."
-                    " List it under positive or negative in dataset.yaml."
+                    f"{source}: the label '{label}' is unknown (found: {listed}). Class those cells"
+                    " as mitosis or look-alike, or list it as positive or negative in dataset.yaml."
                 )
-        pool = ThreadPoolExecutor(cpu_count())
-        try:
-            read = pool.map(lambda path: self._sample(path, annotations.get(path)), self.images)
-            yield from bar("Checking images", len(self.images), read)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        read = in_threads(lambda path: list(self._samples(path, annotations.get(path))), images)
+        yield from chain.from_iterable(bar("Checking images", len(images), read))
 
     def _holds_patches(self) -> bool:
-        annotated = {identity(path, self.root) for path in filter(is_annotation, self.files)}
-        if any(identity(image, self.root) in annotated for image in self.images):
+        folders = [subfolders(image, self.root) for image in self.folder.images]
+        if self.folder.has_own_files or not all(folders):
             return False
-        folders = [subfolders(image, self.root) for image in self.images]
-        return all(folders) and any(self.vocabulary.knows(parts[0]) for parts in folders)
+        return any(self.vocabulary.knows(parts[0]) for parts in folders)
 
-    def _sample(self, path: Path, annotation: Annotation | None) -> Sample:
-        image = read_image(path, self.mpp)
-        height, width = image.pixels.shape[:2]
+    def _samples(self, path: Path, annotation: Annotation | None) -> Iterator[Sample]:
         folders = subfolders(path, self.root)
-        if annotation:
-            _check_fit(annotation, path, (width, height))
-            marks = tuple(dict.fromkeys(annotation.marks))
-        else:
-            check_patch_size(image.size_um, path)
-            marks = (Mark(width / 2, height / 2, folders.pop(0)),)
-        points_um = as_points([(mark.x_px, mark.y_px) for mark in marks]) * self.mpp
-        positive = np.array([self.vocabulary.is_positive(mark.label) for mark in marks], bool)
-        digest = digest_of(path)
-        return Sample(
-            path=path,
-            digest=digest,
-            case=self._case(path, folders, digest),
-            mpp=self.mpp,
-            size_px=(width, height),
-            mitoses_um=points_um[positive],
-            lookalikes_um=points_um[~positive],
-            is_patch=annotation is None,
-        )
+        with open_raster(path, self.mpp) as raster:
+            if annotation:
+                complete = bool(self.settings.complete)
+                fields = annotated_fields(annotation, raster, path, self.vocabulary, complete)
+            else:
+                check_patch_size(raster.bounds_um[1], path)
+                x, y = (side / 2 for side in raster.size_px)
+                fields = iter([Field([Mark(x, y, folders.pop(0))])])
+            for field in fields:
+                left, top, right, bottom = field.region.box_px if field.region else raster.bounds_px
+                if self.decode:
+                    raster.cut((left, top, right, bottom))
+                digest = content_key(path, field.region)
+                yield Sample(
+                    path=path,
+                    digest=digest,
+                    case=self._case(path, folders, digest),
+                    mpp=raster.mpp,
+                    size_px=(right - left, bottom - top),
+                    is_patch=annotation is None,
+                    region=field.region,
+                    **field.places_um(raster.mpp, self.vocabulary),
+                )
 
     def _case(self, path: Path, folders: list[str], digest: str) -> str:
-        if self.case_pattern is None:
+        if self.settings.case is None:
             return folders[0] if folders else own_case(path, digest)
-        found = re.search(self.case_pattern, path.name)
+        found = re.search(self.settings.case, path.name)
         case = found and found.group(1 if found.re.groups else 0)
         if not case:
             raise MitorayError(
-                f"{path}: its name does not fit the case pattern '{self.case_pattern}'."
+                f"{path}: its name does not fit the case pattern '{self.settings.case}'."
                 " Correct 'case' in dataset.yaml, or rename the file."
             )
         return case
-
-
-def _check_fit(annotation: Annotation, image: Path, size_px: tuple[int, int]) -> None:
-    width, height = size_px
-    if annotation.marks and is_rotated(image):
-        raise MitorayError(
-            f"{image}: has an EXIF rotation, which some annotation tools apply and others ignore."
-            " Save it without one, the way round that it was annotated."
-        )
-    if np.abs(np.subtract(annotation.size_px or size_px, size_px)).max() > SIZE_SLACK_PX:
-        raise MitorayError(
-            f"{annotation.source}: was drawn on an image of {annotation.size_px} px, but"
-            f" {image.name} has {size_px}. Use the image that was annotated."
-        )
-    for mark in annotation.marks:
-        if not (0 <= mark.x_px <= width and 0 <= mark.y_px <= height):
-            raise MitorayError(
-                f"{annotation.source}: the point ({mark.x_px:g}, {mark.y_px:g}) lies outside"
-                f" {image.name} ({width} x {height} px). Give x and y in that image's pixels."
-            )

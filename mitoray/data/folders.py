@@ -3,14 +3,18 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_validator
 
 from mitoray.common.settings import Settings, read_mapping, validate
 from mitoray.common.storage import StoredPath
+from mitoray.data.resolution import FolderMpp
 
 SETTINGS_NAMES = ("dataset.yaml", "dataset.yml")
+Format = Literal[
+    "csv", "xy", "tupac", "voc", "asap", "coco", "midog", "geojson", "yolo", "sliderunner", "mask"
+]
 
 
 class FolderSettings(Settings):
@@ -18,6 +22,13 @@ class FolderSettings(Settings):
     case: str | None = None
     positive: tuple[str, ...] | None = None
     negative: tuple[str, ...] | None = None
+    format: Format | None = None
+    complete: bool | None = None
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        return re.sub(r"[\d+]+$", "", value.strip().lower()) if isinstance(value, str) else value
 
     @field_validator("mpp", mode="before")
     @classmethod
@@ -54,15 +65,19 @@ def is_settings_file(path: Path) -> bool:
 
 
 def own_settings(folder: Path) -> FolderSettings:
+    return _settings_in(folder) or FolderSettings()
+
+
+def _settings_in(folder: Path) -> FolderSettings | None:
     for path in sorted(filter(is_settings_file, folder.iterdir())):
         return validate(FolderSettings, read_mapping(path), path)
-    return FolderSettings()
+    return None
 
 
 def nearest_mpp(folder: Path) -> float | None:
     """The resolution in the closest dataset.yaml: in `folder`, or in one of the two above it."""
     for here in (folder.absolute(), *folder.absolute().parents[:2]):
         with suppress(PermissionError):  # a folder above the data may be closed to listing
-            if any(map(is_settings_file, here.iterdir())):
-                return own_settings(here).mpp
+            if settings := _settings_in(here):
+                return None if settings.mpp is None else FolderMpp(settings.mpp)
     return None

@@ -9,11 +9,13 @@ DEFAULT_NEGATIVE = (
     *_LOOKALIKES,
     *(f"{prefix} {word}" for prefix in ("non", "not", "no") for word in DEFAULT_POSITIVE),
 )
+REGION = ("region", "regions", "roi", "annotated region", "hotspot")
+"""Labels of an area in which every mitosis is marked."""
 
 
 def plain(label: str) -> str:
-    """Without letter case, spaces, hyphens or underscores, which people vary freely."""
-    return re.sub(r"[\s_\-\u2010-\u2015]+", "", label.casefold())
+    """Without letter case, spaces, hyphens or underscores, which people vary, or QuPath's star."""
+    return re.sub(r"[\s_*\-\u2010-\u2015]+", "", label.casefold())
 
 
 class Vocabulary:
@@ -28,9 +30,13 @@ class Vocabulary:
             self.positive = frozenset(map(plain, DEFAULT_POSITIVE)) - listed_negative
         if negative is None:
             self.negative = frozenset(map(plain, DEFAULT_NEGATIVE)) - listed_positive
+        self.regions = frozenset(map(plain, REGION)) - listed_positive - listed_negative
 
     def knows(self, label: str | None) -> bool:
-        return label is None or plain(label) in self.positive | self.negative
+        return label is None or plain(label) in self.positive | self.negative | self.regions
+
+    def is_region(self, label: str | None) -> bool:
+        return label is not None and plain(label) in self.regions
 
     def is_positive(self, label: str | None) -> bool:
         """A mark from a file without labels is a mitosis."""

@@ -1,31 +1,25 @@
 """What a data set is made of."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from mitoray.common.files import key_of
-from mitoray.data.images import Image, read_image
+from mitoray.common.files import digest_of, fingerprint_of, key_of
+from mitoray.data.images import Image
+from mitoray.data.reading import open_raster
+from mitoray.data.regions import Region
 
 
-@dataclass(frozen=True)
-class Mark:
-    """One annotation, in the image's pixels."""
-
-    x_px: float
-    y_px: float
-    label: str | None
-
-
-@dataclass(frozen=True)
-class Annotation:
-    """All the marks of one image, with the image's size where the file states it."""
-
-    source: Path
-    marks: tuple[Mark, ...]
-    size_px: tuple[int, int] | None = None
+def content_key(path: Path, region: Region | None) -> str:
+    """A region's starts as its slide's does, so the regions of a slide are one `own_case`."""
+    if region is None:
+        return digest_of(path)
+    slide = fingerprint_of(path)
+    return slide[:8] + key_of(slide, vars(region))[:12]
 
 
 def own_case(path: Path, digest: str) -> str:
@@ -35,7 +29,10 @@ def own_case(path: Path, digest: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """An annotated field, or a patch: an image whose only mark is its centre."""
+    """An annotated field, or a patch: an image whose only mark is its centre.
+
+    `outlines_um` are those of the mitoses that were drawn. With `region`, it is part of a slide.
+    """
 
     path: Path
     digest: str
@@ -45,9 +42,17 @@ class Sample:
     mitoses_um: np.ndarray
     lookalikes_um: np.ndarray
     is_patch: bool
+    outlines_um: tuple[np.ndarray, ...] = ()
+    region: Region | None = None
 
     def read(self) -> Image:
-        return read_image(self.path, self.mpp)
+        with open_raster(self.path, self.mpp) as raster:
+            return self.region.read(raster) if self.region else raster.cut((0, 0, *self.size_px))
+
+    @property
+    def corner_px(self) -> np.ndarray:
+        """Where it starts in its file."""
+        return np.array(self.region.box_px[:2] if self.region else (0, 0))
 
     @property
     def centre_um(self) -> np.ndarray:
@@ -56,17 +61,24 @@ class Sample:
 
     @property
     def area_mm2(self) -> float:
-        return self.size_px[0] * self.size_px[1] * self.mpp**2 / 1e6
+        pixels = self.region.shape.area if self.region else self.size_px[0] * self.size_px[1]
+        return pixels * self.mpp**2 / 1e6
 
     @property
     def is_own_case(self) -> bool:
-        return self.case == own_case(self.path, self.digest)
+        return self.case == own_case(self.path, self.digest) and not self.region
 
     @cached_property
     def key(self) -> str:
         """Changes with the pixels, the resolution or any mark, and with nothing else."""
-        marks = self.mitoses_um.tolist(), self.lookalikes_um.tolist()
+        marks = [part.tolist() for part in (self.mitoses_um, self.lookalikes_um, *self.outlines_um)]
         return key_of(self.digest, self.mpp, marks, self.is_patch)
+
+
+def distinct_names(samples: Sequence[Sample]) -> list[str]:
+    """For files about them: their own, with their content's key where those repeat."""
+    counts = Counter(sample.path.stem.casefold() for sample in samples)
+    return [s.path.stem + f"-{s.digest}" * (counts[s.path.stem.casefold()] > 1) for s in samples]
 
 
 @dataclass(frozen=True)

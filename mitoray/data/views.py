@@ -5,30 +5,34 @@ from dataclasses import dataclass
 import numpy as np
 
 from mitoray.common.errors import MitorayError
-from mitoray.common.files import digest_of
 from mitoray.data.augment import MAX_ZOOM
 from mitoray.data.images import Image
-from mitoray.data.records import Sample
+from mitoray.data.records import Sample, content_key
 from mitoray.data.stain import restain
 
 
 @dataclass(frozen=True)
 class View:
-    """Copy 0 is the image itself. The others are restained, transposed and slightly zoomed."""
+    """Copy 0 is the image itself. The others are restained, transposed and slightly zoomed.
+
+    `with_rival` asks for a patch's likeliest other cell too.
+    """
 
     sample: Sample
     copy: int = 0
     seed: int = 0
+    with_rival: bool = False
 
     @property
     def identity(self) -> object:
         """What the pixels depend on. Labels are no part of it."""
         variation = (self.copy, self.seed) if self.copy else None
-        return self.sample.digest, self.sample.mpp, self.sample.is_patch, variation
+        kinds = ["with rival"] * self.with_rival
+        return self.sample.digest, self.sample.mpp, self.sample.is_patch, variation, *kinds
 
     def read(self) -> Image:
         path = self.sample.path
-        if not path.is_file() or digest_of(path) != self.sample.digest:
+        if not path.is_file() or content_key(path, self.sample.region) != self.sample.digest:
             raise MitorayError(
                 f"{path}: has moved or changed since the run read it, or this node cannot see it."
                 " Repeat 'mitoray train'."

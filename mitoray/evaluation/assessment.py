@@ -8,7 +8,7 @@ import numpy as np
 from mitoray.common.errors import UsageError
 from mitoray.common.numbers import ratio
 from mitoray.data.records import Dataset, Sample
-from mitoray.evaluation.metrics import Ranking, count_metrics
+from mitoray.evaluation.metrics import Ranking, calibration_error, count_metrics
 from mitoray.evaluation.outcomes import Outcome, judge
 from mitoray.evaluation.scores import CASES_FOR_INTERVALS, Evaluation, figures, score_cases
 from mitoray.pipeline.manifest import Manifest
@@ -41,6 +41,11 @@ def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> N
         )
 
 
+def seen_in_training(samples: Sequence[Sample], manifest: Manifest) -> int:
+    images, cases = set(manifest.origin.images), set(manifest.origin.cases)
+    return sum(sample.digest in images or sample.case in cases for sample in samples)
+
+
 def assess(answers: Iterable[Answer], manifest: Manifest) -> Assessment:
     outcomes, alone = [], []
     for sample, candidates, chances in answers:
@@ -53,11 +58,11 @@ def assess(answers: Iterable[Answer], manifest: Manifest) -> Assessment:
     values = figures(outcomes, threshold, cases if by_cases else range(len(cases)), ranked=True)
     if manifest.segmenter and not samples[0].is_patch:
         values |= _segmenter_alone(alone, manifest.segmenter.alone_logit)
-    images, known_cases = set(manifest.origin.images), set(manifest.origin.cases)
-    seen = sum(sample.digest in images or sample.case in known_cases for sample in samples)
+    seen = seen_in_training(samples, manifest)
     values |= {
         "kind": "patches" if samples[0].is_patch else "fields",
         "threshold": threshold,
+        "calibration_error": calibration_error(outcomes),
         "resampled": "cases" if by_cases else "images",
         "cases": score_cases(outcomes, threshold),
         "model": manifest.model_id,

@@ -9,6 +9,8 @@ from mitoray.common.numbers import ratio
 from mitoray.evaluation.outcomes import Outcome
 
 PLATEAU = 0.02
+BINS = np.array([0.05, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9])
+"""Where the bins of probability start. Below lie the many easy candidates, which would flatter."""
 
 
 def count_metrics(tp: Any, fn: Any, fp: Any, tn: Any) -> dict[str, np.ndarray]:
@@ -36,6 +38,31 @@ def papers_table(tp: int, fn: int, fp: int, tn: int) -> dict[str, dict[str, floa
         row: {column: 100 * float(both[name][classes].mean()) for column, name in columns.items()}
         for row, classes in rows.items()
     }
+
+
+def reliability(outcomes: Sequence[Outcome]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each bin with candidates: their number, their mean probability, and the share of hits."""
+    chances = np.concatenate([outcome.scores for outcome in outcomes])
+    hits, bins = np.concatenate([o.hits for o in outcomes]), np.digitize(chances, BINS)
+    counts, said, found = (np.bincount(bins, w)[1:] for w in (None, chances, hits))
+    filled = counts > 0
+    return counts[filled], said[filled] / counts[filled], found[filled] / counts[filled]
+
+
+def calibration_error(outcomes: Sequence[Outcome]) -> float:
+    """The mean gap between a candidate's probability and the share of hits in its bin."""
+    counts, said, found = reliability(outcomes)
+    return float(ratio(counts @ np.abs(said - found), counts.sum()))
+
+
+def likeliest_best_threshold(chances: np.ndarray, positives: int, measure: str) -> float:
+    """Where calibrated probabilities expect the best score. A few labels would show only noise."""
+    if measure == "balanced_accuracy":
+        best = chances.mean()
+    else:  # a call raises F1 if its probability is over half of that F1
+        expected = np.cumsum(np.sort(chances)[::-1])
+        best = np.max(expected / (np.arange(1, len(chances) + 1) + positives))
+    return float(np.clip(best, 0.01, 0.99))
 
 
 class Ranking:

@@ -75,6 +75,15 @@ def roc(ranking: Ranking, threshold: float) -> str:
     return _operating_curve(("False positive rate", "True positive rate"), x, y, called)
 
 
+def reliability(counts: np.ndarray, said: np.ndarray, found: np.ndarray) -> str:
+    with _chart("Probability given", "Share that is right") as chart:
+        chart.axes.plot((0, 1), (0, 1), color=GREY, linestyle="--", linewidth=1)
+        errors = np.sqrt(said * (1 - said) / counts)
+        chart.axes.errorbar(said, found, errors, color=PURPLE, marker="o", elinewidth=0.8)
+        chart.axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    return chart.address
+
+
 def training(curve: Curve, x_label: str) -> str:
     with _chart(x_label, "") as chart:
         chart.axes.plot(curve.steps, curve.loss, color=PURPLE, label="Loss")

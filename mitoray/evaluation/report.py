@@ -11,7 +11,7 @@ from mitoray.common.curves import Curve
 from mitoray.evaluation import plots
 from mitoray.evaluation.assessment import Assessment
 from mitoray.evaluation.gallery import SIDE_UM, gallery
-from mitoray.evaluation.metrics import Ranking, papers_table
+from mitoray.evaluation.metrics import Ranking, papers_table, reliability
 from mitoray.evaluation.scores import NAMES
 from mitoray.geometry.matching import MATCH_RADIUS_UM
 from mitoray.pipeline.manifest import Manifest
@@ -64,6 +64,7 @@ def _results(assessment: Assessment) -> dict[str, Any]:
         "papers": papers_table(*counts),
         "precision_recall": plots.precision_recall(ranking, threshold),
         "roc": plots.roc(ranking, threshold),
+        "reliability": plots.reliability(*reliability(outcomes)),
         "shelves": gallery(outcomes, threshold),
         "side_um": SIDE_UM,
         "radius_um": MATCH_RADIUS_UM,

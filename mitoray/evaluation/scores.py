@@ -59,6 +59,7 @@ class Evaluation(Scores, frozen=True):
     candidate_recall: Figure = None
     segmenter_f1: Figure = None
     segmenter_best_f1: Figure = None
+    calibration_error: Figure = None
     threshold: float
     resampled: Literal["cases", "images"]
     cases: list[CaseScores]

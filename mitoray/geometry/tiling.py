@@ -27,6 +27,8 @@ class Span:
 
 
 def spans(length: int, core: int, margin: int) -> list[Span]:
+    if length <= core + 2 * margin:
+        return [Span(0, length, 0, length)]
     return [
         Span(max(0, at - margin), min(length, at + core + margin), at, min(length, at + core))
         for at in range(0, length, core)

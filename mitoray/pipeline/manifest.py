@@ -8,9 +8,10 @@ from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.files import key_of
 from mitoray.features.columns import Columns
 from mitoray.features.settings import BackboneShape
+from mitoray.pipeline.familiarity import Home
 from mitoray.segment.settings import SegmenterShape
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-]+\.\w+$")]
 """A file inside the bundle. A manifest can name nothing outside it."""
@@ -75,6 +76,7 @@ class Manifest(BaseModel, frozen=True):
     members: list[Member]
     decision: Decision
     origin: Origin
+    homes: list[Home] = []
 
     @property
     def files(self) -> list[str]:

@@ -1,34 +1,34 @@
 """The pipeline, in two halves that can run in different processes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mitoray.classifiers.learners import Scorer, load_scorer
-from mitoray.common.device import best_device, cpu_count
+from mitoray.common.device import best_device
 from mitoray.common.errors import UsageError
-from mitoray.data.images import Image, ImageSource, check_patch_size, read_image
+from mitoray.common.storage import reachable
+from mitoray.common.threads import in_threads
+from mitoray.data.images import Image, check_patch_size
+from mitoray.data.rasters import Raster
+from mitoray.data.reading import FIELD, ImageSource, name_of, open_raster
 from mitoray.features.columns import taken
 from mitoray.features.embedder import Embedder
+from mitoray.pipeline import familiarity, results
 from mitoray.pipeline.bundle import Bundle, open_bundle
-from mitoray.pipeline.hotspot import WINDOW_MM2, find_hotspot, tissue_mm2
+from mitoray.pipeline.cells import Cells
+from mitoray.pipeline.hotspot import WINDOW_MM2
 from mitoray.pipeline.networks import open_network
-from mitoray.pipeline.results import Classification, Detection, Detections
+from mitoray.pipeline.results import Classification, Detections, Segmentation
 from mitoray.pipeline.scoring import fused, probability
+from mitoray.pipeline.survey import Survey, Surveyor
 from mitoray.segment.candidates import Candidates, Segmenter
 
-
-@dataclass(frozen=True)
-class Proposal:
-    """What the first half hands to the second: candidates, with the pixels around each."""
-
-    candidates: Candidates
-    patches: np.ndarray
-    mpp: float
-    size_um: np.ndarray
-    tissue_mm2: float
+PATCHES_AT_ONCE = 32
 
 
 class Pipeline:
@@ -36,15 +36,29 @@ class Pipeline:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
+        self.model_id = bundle.manifest.model_id
 
-    def detect(self, image: ImageSource, mpp: float | None = None) -> Detections:
-        """Finds the mitoses in a file, its bytes, or an RGB array of shape (height, width, 3)."""
-        return self.detections(self.propose(read_image(image, mpp)))
+    def detect(
+        self,
+        image: ImageSource,
+        mpp: float | None = None,
+        *,
+        roi: str | Path | None = None,
+        hotspot_mm2: float = WINDOW_MM2,
+        threshold: float | None = None,
+    ) -> Detections:
+        """Finds the mitoses in a slide, an image, its bytes, or RGB pixels (height, width, 3)."""
+        with open_raster(image, mpp) as raster:
+            return self.detections(self.search(raster, roi), hotspot_mm2, threshold)
+
+    def segment(self, image: ImageSource, mpp: float | None = None) -> Segmentation:
+        """The first half alone: the candidates and their mask."""
+        with open_raster(image, mpp, limit=FIELD) as raster:
+            return results.segmentation(self.surveyor.survey(raster), self.model_id)
 
     def classify(self, patch: ImageSource, mpp: float | None = None) -> Classification:
         """Judges the cell in the middle of a patch."""
-        name = "the patch" if isinstance(patch, bytes | np.ndarray) else patch
-        return self.classification(self.propose_centre(read_image(patch, mpp), name))
+        return self.classifications(self.judge(self.centres([read_patch(patch, mpp)])))[0]
 
     @cached_property
     def segmenter(self) -> Segmenter | None:
@@ -63,7 +77,11 @@ class Pipeline:
     @cached_property
     def scorers(self) -> list[Scorer]:
         members = self.manifest.members
-        return [load_scorer(m.kind, self.bundle.read(m.file), cpu_count()) for m in members]
+        return [load_scorer(m.kind, self.bundle.read(m.file), threads=1) for m in members]
+
+    def opened(self, parts: Sequence[str] = ("embedder", "scorers", "segmenter")) -> "Pipeline":
+        list(in_threads(self.__getattribute__, parts))
+        return self
 
     def require_segmenter(self) -> None:
         if self.manifest.segmenter is None:
@@ -72,73 +90,93 @@ class Pipeline:
                 " Use 'classify' on patches, or train on annotated fields."
             )
 
-    def propose(self, image: Image) -> Proposal:
+    @property
+    def surveyor(self) -> Surveyor:
         self.require_segmenter()
         assert self.segmenter and self.manifest.segmenter
-        found = self.segmenter.candidates(image, self.manifest.segmenter.candidate_logit)
-        return self._proposal(image, found)
+        cut = self.manifest.segmenter.candidate_logit
+        return Surveyor(self.segmenter, cut, self.manifest.backbone.shape)
 
-    def propose_centre(self, patch: Image, name: object) -> Proposal:
-        check_patch_size(patch.size_um, name)
-        return self._proposal(patch, centre_candidate(patch, self.segmenter))
+    def search(self, raster: Raster, roi: Any = None, label: str | None = None) -> Survey:
+        """Both halves, tile by tile. `roi` is a file of outlines."""
+        if roi is not None:
+            from mitoray.data.roi import read_roi
 
-    def _proposal(self, image: Image, found: Candidates) -> Proposal:
-        shape = self.manifest.backbone.shape
-        patches = image.patches(found.points_um, shape.patch_px, shape.mpp)
-        return Proposal(found, patches, image.mpp, image.size_um, tissue_mm2(image))
+            roi = read_roi(reachable(roi), raster)
+        survey = replace(self.surveyor, then=self.judge).survey(raster, roi, label)
+        return self.concluded(survey, survey.cells)
 
-    def probabilities(self, proposal: Proposal) -> np.ndarray:
-        features = self.embedder.embed(proposal.patches)
-        return self.score(features, proposal.candidates.logits)
+    def concluded(self, survey: Survey, judged: Cells) -> Survey:
+        chances = self.allowing(judged.chances, survey.look)
+        return replace(survey, cells=replace(judged, chances=chances))
+
+    def allowing(self, chances: np.ndarray, look: np.ndarray | None) -> np.ndarray:
+        """The probabilities in an image of that look."""
+        score = familiarity.allowance(self.manifest.homes, look)
+        odds = np.exp(self.manifest.decision.slope * score)
+        return chances * odds / (1 + chances * (odds - 1))
+
+    def centres(self, patches: Sequence[Image]) -> Cells:
+        """The first half for patches: each has one candidate, in its middle."""
+        found, shape = centre_candidates(patches, self.segmenter), self.manifest.backbone.shape
+        cut = [patch.centre(shape.patch_px, shape.mpp) for patch in patches]
+        return Cells.of(found, np.empty((len(found), 0)), np.stack(cut))
+
+    def judge(self, cells: Cells) -> Cells:
+        """The second half."""
+        features, homes = self.embedder.embed(cells.patches), self.manifest.homes
+        novelty = familiarity.novelty(homes, features) if homes and len(cells) else cells.novelty
+        return cells.judged(self.score(features, cells.logits), novelty)
 
     def score(self, features: np.ndarray, segmenter_logits: np.ndarray) -> np.ndarray:
         if not len(features):
             return np.empty(0)
+        return probability(self.fused(features, segmenter_logits), self.manifest.decision)
+
+    def fused(self, features: np.ndarray, segmenter_logits: np.ndarray) -> np.ndarray:
         weight = self.manifest.segmenter.weight if self.manifest.segmenter else 0
         members = self.manifest.members
         logits = [s(taken(features, m.columns)) for s, m in zip(self.scorers, members, strict=True)]
-        scores = fused(logits, [member.share for member in members], segmenter_logits, weight)
-        return probability(scores, self.manifest.decision)
+        return fused(logits, [member.share for member in members], segmenter_logits, weight)
 
-    def detections(self, proposal: Proposal) -> Detections:
-        chances = self.probabilities(proposal)
-        order = np.argsort(-chances, kind="stable")
-        kept = order[chances[order] >= self.manifest.decision.threshold]
-        points_um = proposal.candidates.points_um[kept]
-        points_px = (points_um / proposal.mpp).round(1)
-        enough = proposal.tissue_mm2 >= WINDOW_MM2
-        return Detections(
-            count=len(kept),
-            detections=[
-                Detection(x=x, y=y, probability=round(chance, 4))
-                for (x, y), chance in zip(points_px.tolist(), chances[kept].tolist(), strict=True)
-            ],
-            tissue_mm2=round(proposal.tissue_mm2, 5),
-            mpp=proposal.mpp,
-            hotspot=find_hotspot(points_um, proposal.size_um, proposal.mpp) if enough else None,
-            threshold=self.manifest.decision.threshold,
-            model=self.manifest.model_id,
-        )
+    def detections(
+        self, survey: Survey, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None
+    ) -> Detections:
+        check_window(hotspot_mm2)
+        doubts = familiarity.doubts(self.manifest.homes, survey.look, survey.cells.novelty)
+        threshold = self.manifest.decision.threshold if threshold is None else threshold
+        return results.count(survey, threshold, hotspot_mm2, self.model_id, doubts)
 
-    def classification(self, proposal: Proposal) -> Classification:
-        chance = float(self.probabilities(proposal)[0])
-        positive = chance >= self.manifest.decision.threshold
-        name = " or ".join(self.manifest.positive)
-        return Classification(
-            label=name if positive else f"not {name}",
-            positive=positive,
-            probability=round(chance, 4),
-            model=self.manifest.model_id,
-        )
+    def classifications(self, cells: Cells) -> list[Classification]:
+        name, threshold = " or ".join(self.manifest.positive), self.manifest.decision.threshold
+        return [
+            Classification(
+                label=name if chance >= threshold else f"not {name}",
+                positive=chance >= threshold,
+                probability=round(chance, 4),
+                model=self.model_id,
+            )
+            for chance in cells.chances.tolist()
+        ]
 
 
-def centre_candidate(patch: Image, segmenter: Segmenter | None) -> Candidates:
-    logit = segmenter.centre_logit(patch) if segmenter else 0
-    return Candidates(patch.size_um[None] / 2, np.full(1, logit, np.float32))
+def check_window(hotspot_mm2: float) -> None:
+    if not 0.1 <= hotspot_mm2 <= 100:
+        raise UsageError(f"A hotspot cannot have {hotspot_mm2:g} mm². Give 0.1 to 100; 2 is usual.")
+
+
+def read_patch(source: ImageSource, mpp: float | None, name: object = None) -> Image:
+    """Refuses a field before it is decoded."""
+    with open_raster(source, mpp, name) as raster:
+        check_patch_size(raster.bounds_um[1], name_of(source, name))
+        return raster.cut(raster.bounds_px)
+
+
+def centre_candidates(patches: Sequence[Image], segmenter: Segmenter | None) -> Candidates:
+    logits = segmenter.centre_logits(patches) if segmenter else np.zeros(len(patches), np.float32)
+    return Candidates(np.array([patch.size_um / 2 for patch in patches]), logits)
 
 
 def load(model: str | Path) -> Pipeline:
     """Opens a bundle, or the bundle of a run. Needs no network and runs no pickle."""
-    pipeline = Pipeline(open_bundle(model))
-    _ = pipeline.segmenter, pipeline.embedder, pipeline.scorers
-    return pipeline
+    return Pipeline(open_bundle(model)).opened()

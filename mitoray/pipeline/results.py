@@ -1,8 +1,16 @@
 """What the pipeline answers, alike in Python, in files and over HTTP."""
 
+import base64
+
+import cv2
+import numpy as np
 from pydantic import BaseModel
 
-from mitoray.pipeline.hotspot import Hotspot
+from mitoray.common.numbers import sigmoid
+from mitoray.pipeline.cells import Cells
+from mitoray.pipeline.hotspot import find_hotspot, mitotic_score
+from mitoray.pipeline.survey import Survey
+from mitoray.segment.outlines import rings_um
 
 
 class Detection(BaseModel, frozen=True):
@@ -11,15 +19,44 @@ class Detection(BaseModel, frozen=True):
     x: float
     y: float
     probability: float
+    outline: list[tuple[float, float]]
+
+
+class Hotspot(BaseModel, frozen=True):
+    """A window in the image's pixels, from its top left corner."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    area_mm2: float
+    tissue_mm2: float
+    count: int
 
 
 class Detections(BaseModel, frozen=True):
+    """`origin` is the pixel at which QuPath starts to count: a slide's bounds, or else 0, 0."""
+
     count: int
     detections: list[Detection]
     tissue_mm2: float
-    mpp: float
+    density_per_mm2: float | None
     hotspot: Hotspot | None
+    mitotic_score: int | None
+    mpp: float
+    origin: tuple[int, int]
     threshold: float
+    model: str
+    unfamiliar: bool
+    notes: list[str]
+
+
+class Segmentation(BaseModel, frozen=True):
+    """`mask` is a PNG of the image's size, in base64: 255 within each candidate from 0.5 up."""
+
+    candidates: list[Detection]
+    mask: str
+    mpp: float
     model: str
 
 
@@ -30,3 +67,51 @@ class Classification(BaseModel, frozen=True):
     positive: bool
     probability: float
     model: str
+
+
+def listed(cells: Cells, chances: np.ndarray, mpp: float) -> list[Detection]:
+    """The likeliest first."""
+    order = np.argsort(-chances, kind="stable")
+    places = (cells.points_um[order] / mpp).round(1).tolist()
+    rings = (rings_um(cells.points_um[order], cells.radii_um[order]) / mpp).round(1).tolist()
+    return [
+        Detection(x=x, y=y, probability=round(chance, 4), outline=ring)
+        for (x, y), chance, ring in zip(places, chances[order].tolist(), rings, strict=True)
+    ]
+
+
+def count(
+    survey: Survey, threshold: float, window_mm2: float, model: str, doubts: list[str]
+) -> Detections:
+    """`doubts` say how the image lies outside what the model has seen."""
+    cells, mpp, hotspot = survey.cells[survey.cells.chances >= threshold], survey.mpp, None
+    if survey.tissue_mm2 >= window_mm2:
+        corners_um, held = find_hotspot(cells.points_um, survey.chart.bounds_um, window_mm2)
+        (x, y), (width, height) = (np.diff(corners_um, axis=0, prepend=0) / mpp).round(1).tolist()
+        share = float(survey.chart.tissue[survey.chart.window(corners_um)].mean())
+        sizes = {"area_mm2": window_mm2, "tissue_mm2": round(share * window_mm2, 3)}
+        hotspot = Hotspot(x=x, y=y, width=width, height=height, count=held, **sizes)
+    return Detections(
+        count=len(cells),
+        detections=listed(cells, cells.chances, mpp),
+        tissue_mm2=round(survey.tissue_mm2, 5),
+        density_per_mm2=round(len(cells) / survey.tissue_mm2, 3) if survey.tissue_mm2 else None,
+        hotspot=hotspot,
+        mitotic_score=mitotic_score(hotspot.count, window_mm2) if hotspot else None,
+        mpp=mpp,
+        origin=np.rint(survey.chart.bounds_um[0] / mpp).tolist(),
+        threshold=threshold,
+        model=model,
+        unfamiliar=bool(doubts),
+        notes=survey.notes + doubts,
+    )
+
+
+def segmentation(survey: Survey, model: str) -> Segmentation:
+    found = listed(survey.cells, sigmoid(survey.cells.logits), survey.mpp)
+    mask = np.zeros(np.rint(survey.chart.bounds_um[1, ::-1] / survey.mpp).astype(int), np.uint8)
+    for candidate in found:
+        if candidate.probability >= 0.5:
+            cv2.fillPoly(mask, [np.array(candidate.outline, np.int32)], 255)
+    png = base64.b64encode(cv2.imencode(".png", mask, [cv2.IMWRITE_PNG_BILEVEL, 1])[1]).decode()
+    return Segmentation(candidates=found, mask=png, mpp=survey.mpp, model=model)

@@ -1,5 +1,6 @@
 """From an image to the segmenter's map, and from the map's peaks to candidates."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -8,13 +9,15 @@ import numpy as np
 from mitoray.common.numbers import sigmoid
 from mitoray.common.onnx_runner import Runner
 from mitoray.data.images import Image
+from mitoray.data.tissue import nuclei_box
 from mitoray.geometry.points import as_points, thin
 from mitoray.geometry.tiling import spans
 from mitoray.segment.settings import STRIDE_PX, SegmenterShape
 
-SPACING_UM = 6.0
+SPACING_UM, RIVAL_UM = 6.0, 9.0
 LOWEST_LOGIT = -9.0
-TILE_PX, MARGIN_PX = 960, 192  # multiples of every segmenter's grid
+EMPTY_LOGIT = -20.0
+TILE_PX = 1056  # a multiple of every segmenter's grid
 
 
 @dataclass(frozen=True)
@@ -35,30 +38,53 @@ class Segmenter:
     shape: SegmenterShape
 
     def logit_map(self, image: Image) -> np.ndarray:
-        """One logit for each cell of `STRIDE_PX` pixels at the segmenter's resolution."""
+        """One logit for each cell of `STRIDE_PX` pixels at the segmenter's resolution.
+
+        The network runs only around what could be nuclei.
+        """
         pixels = image.at(self.shape.mpp).pixels
         height, width = pixels.shape[:2]
         grid = self.shape.grid_px
         pixels = cv2.copyMakeBorder(pixels, 0, -height % grid, 0, -width % grid, cv2.BORDER_REFLECT)
-        logits = np.empty((len(pixels) // STRIDE_PX, pixels.shape[1] // STRIDE_PX), np.float32)
-        for rows in spans(pixels.shape[0], TILE_PX, MARGIN_PX):
-            for columns in spans(pixels.shape[1], TILE_PX, MARGIN_PX):
+        logits = np.full(np.array(pixels.shape[:2]) // STRIDE_PX, EMPTY_LOGIT, np.float32)
+        if box := nuclei_box(pixels, STRIDE_PX):
+            margin, edges = self.shape.margin_px, np.array(box) * STRIDE_PX
+            left, top = np.maximum(0, edges[:2] // grid * grid - margin)
+            right, bottom = -(-edges[2:] // grid) * grid + margin
+            cells = logits[top // STRIDE_PX :, left // STRIDE_PX :]
+            self._fill(cells, pixels[top:bottom, left:right])
+        return logits[: -(-height // STRIDE_PX), : -(-width // STRIDE_PX)]
+
+    def _fill(self, logits: np.ndarray, pixels: np.ndarray) -> None:
+        for rows in spans(pixels.shape[0], TILE_PX, self.shape.margin_px):
+            for columns in spans(pixels.shape[1], TILE_PX, self.shape.margin_px):
                 tile = self.run(pixels[None, rows.read, columns.read])[0]
                 core = tile[rows.core_in_tile(STRIDE_PX), columns.core_in_tile(STRIDE_PX)]
                 logits[rows.core(STRIDE_PX), columns.core(STRIDE_PX)] = core
-        return logits[: -(-height // STRIDE_PX), : -(-width // STRIDE_PX)]
 
     def candidates(self, image: Image, cut: float) -> Candidates:
-        found = peaks(self.logit_map(image), STRIDE_PX * self.shape.mpp, cut)
+        return self.peaks_of(self.logit_map(image), image, cut)
+
+    def peaks_of(self, logits: np.ndarray, image: Image, cut: float) -> Candidates:
+        found = peaks(logits, self.shape.cell_um, cut)
         return Candidates(np.minimum(found.points_um, image.size_um), found.logits)
 
-    def centre_logit(self, patch: Image) -> float:
-        """The highest logit on the cell in the middle of a patch."""
+    def centre_logits(self, patches: Sequence[Image]) -> np.ndarray:
+        """The highest logit on the cell in the middle of each patch."""
         shape = self.shape
-        square = patch.patches(patch.size_um[None] / 2, shape.crop_px, shape.mpp)
-        logits = self.run(square)[0]
-        middle, reach = len(logits) // 2, max(1, round(4 / (STRIDE_PX * shape.mpp)))
-        return float(logits[middle - reach : middle + reach, middle - reach : middle + reach].max())
+        logits = self.run(np.stack([patch.centre(shape.crop_px, shape.mpp) for patch in patches]))
+        middle, reach = logits.shape[1] // 2, max(1, round(4 / shape.cell_um))
+        centre = slice(middle - reach, middle + reach)
+        return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
+
+    def centre_and_rival(self, patch: Image) -> Candidates:
+        """The cell in the middle, and the strongest peak that is clear of it and of the edges."""
+        middle_um, found = patch.size_um / 2, self.candidates(patch, LOWEST_LOGIT)
+        offsets = np.abs(found.points_um - middle_um)
+        clear = (np.hypot(*offsets.T) > RIVAL_UM) & (offsets < middle_um - 3).all(axis=1)
+        rival = found[np.flatnonzero(clear)[:1]]
+        logits = np.r_[self.centre_logits([patch]), rival.logits]
+        return Candidates(np.vstack([middle_um, rival.points_um]), logits)
 
 
 def peaks(logits: np.ndarray, cell_um: float, cut: float) -> Candidates:

@@ -24,9 +24,12 @@ SHARES = {
     "look-alikes": 0.10,
     "dark nuclei": 0.16,
     "anywhere": 0.06,
-    "patches": 0.30,
+    "patches": 0.12,
 }
 """Relative weights of the kinds of place; a kind that the data lacks drops out."""
+
+MOST_SHRUNK = 1.5
+"""Other labs' mitoses are missed more for being small than for their colour."""
 
 MINED_PER_MITOSIS = 4
 MINING_MM2 = 40
@@ -89,10 +92,10 @@ class CropSource:
         sample, image = self.samples[int(place[0])], self.images[int(place[0])]
         side_px = self.settings.crop_px
         centre_um = place[1:] + self.rng.uniform(-0.3, 0.3, 2) * side_px * image.mpp
-        turn = random_turn(self.rng)
+        turn = random_turn(self.rng, MOST_SHRUNK)
         pixels = warp(image.pixels, centre_um / image.mpp, turn, side_px)
         cells_um = centre_um + self.cells_px @ turn.T * image.mpp
-        gaps = nearest_distance(cells_um, sample.mitoses_um)
+        gaps = _gaps_um(cells_um, sample, centre_um, side_px * image.mpp)
         known = (gaps <= DISC_UM) | (gaps > IGNORED_UM)
         known &= ((cells_um >= 0) & (cells_um <= image.size_um)).all(axis=1)
         if sample.is_patch:
@@ -100,6 +103,26 @@ class CropSource:
         shape = (side_px // STRIDE_PX,) * 2
         pixels = vary_look(pixels, self.rng, self.settings.stain_jitter)
         return pixels, (gaps <= DISC_UM).reshape(shape), known.reshape(shape)
+
+
+def _gaps_um(
+    cells_um: np.ndarray, sample: Sample, near_um: np.ndarray, reach_um: float
+) -> np.ndarray:
+    """From each cell to a mitosis, such that a drawn outline lies where a disc's edge would."""
+    centres = sample.mitoses_um[nearest_distance(sample.mitoses_um, near_um[None]) < 2 * reach_um]
+    rings = [ring for ring in sample.outlines_um if np.hypot(*(ring[0] - near_um)) < 2 * reach_um]
+    gaps = np.full(len(cells_um), np.inf)
+    if rings:
+        import shapely
+
+        drawn = shapely.multipolygons([shapely.Polygon(ring) for ring in rings])
+        # Its centre stays a target, so that no outline slips between the cells.
+        inside = shapely.intersects_xy(drawn, *cells_um.T) | (
+            nearest_distance(cells_um, centres) < 1.5
+        )
+        gaps = np.where(inside, 0, DISC_UM + shapely.distance(drawn, shapely.points(cells_um)))
+        centres = centres[~shapely.intersects_xy(shapely.buffer(drawn, DISC_UM), *centres.T)]
+    return np.minimum(gaps, nearest_distance(cells_um, centres))
 
 
 def _places(points_um: dict[int, np.ndarray]) -> np.ndarray:

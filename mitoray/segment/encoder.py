@@ -31,13 +31,17 @@ class LocalSqueezeExcite(nn.Module):
         return x * (gate if self.cell == 1 else functional.interpolate(gate, None, self.cell))
 
 
-def build_encoder(name: str, weights: str) -> TimmUniversalEncoder:
+def build_encoder(name: str, weights: str, shallow: bool) -> TimmUniversalEncoder:
+    """`shallow` stops at the first stage of stride 16, which halves MobileNetV3's time."""
     build = partial(TimmUniversalEncoder, name, depth=4)
     encoder = with_weights(build, name, weights, "segmenter")
     model = encoder.model
     if stages := getattr(model, "_stage_out_idx", None):
         # The EfficientNet family runs its later stages even when no output needs them.
         model.blocks = model.blocks[: max(stages)]
+        if shallow:
+            for later in range(sorted(stages)[-2] + 1, max(stages)):
+                model.blocks[later] = nn.Identity()
     sides: dict[nn.Module, int] = {}
     hooks = [
         block.register_forward_pre_hook(lambda block, x: sides.update({block: x[0].shape[-1]}))
@@ -45,7 +49,8 @@ def build_encoder(name: str, weights: str) -> TimmUniversalEncoder:
         if isinstance(block, SqueezeExcite)
     ]
     with torch.no_grad():
-        encoder.eval()(torch.zeros(1, 3, 4 * DEEPEST_STRIDE, 4 * DEEPEST_STRIDE))
+        maps = encoder.eval()(torch.zeros(1, 3, 4 * DEEPEST_STRIDE, 4 * DEEPEST_STRIDE))
+    encoder.map_channels = [level.shape[1] for level in maps[-3:]]
     for hook in hooks:
         hook.remove()
     for path, block in list(model.named_modules()):

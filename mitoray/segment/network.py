@@ -6,21 +6,22 @@ from torch import nn
 
 from mitoray.common.networks import Normalise
 from mitoray.segment.encoder import build_encoder
+from mitoray.segment.lean import LeanDecoder
 from mitoray.segment.pspnet import PspDecoder
 from mitoray.segment.settings import SegmenterShape
 from mitoray.segment.unet import UnetDecoder
 
-DECODERS = {"unet": UnetDecoder, "pspnet": PspDecoder}
+DECODERS = {"lean": LeanDecoder, "unet": UnetDecoder, "pspnet": PspDecoder}
 PRIOR_LOGIT = -4.0
 
 
 class SegmenterNetwork(nn.Module):
     def __init__(self, shape: SegmenterShape, weights: str = "random") -> None:
         super().__init__()
-        self.encoder = build_encoder(shape.encoder, weights)
+        self.encoder = build_encoder(shape.encoder, weights, shallow=shape.name == "lean")
         expected = self.encoder.model.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
-        self.decoder = DECODERS[shape.name](self.encoder.out_channels[-3:], shape.channels)
+        self.decoder = DECODERS[shape.name](self.encoder.map_channels, shape.channels)
         self.head = SegmentationHead(shape.channels, 1, kernel_size=1)
         nn.init.constant_(self.head[0].bias, PRIOR_LOGIT)
 

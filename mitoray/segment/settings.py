@@ -13,15 +13,24 @@ STRIDE_PX = 4
 class SegmenterShape(Settings):
     """What it takes to build the network again from its weights."""
 
-    name: Literal["unet", "pspnet"] = "unet"
+    name: Literal["lean", "unet", "pspnet"] = "lean"
     encoder: str = Field("mobilenetv3_large_100.ra_in1k", pattern=r"^[\w.]+$")
-    channels: int = Field(48, ge=4)
+    channels: int = Field(32, ge=4)
     mpp: float = Field(0.5, ge=0.2, le=1.1)
 
     @property
     def grid_px(self) -> int:
         """Inputs are multiples of this: the deepest stride, or the pyramid's six bins of it."""
         return 96 if self.name == "pspnet" else 16
+
+    @property
+    def margin_px(self) -> int:
+        """How far past its core a tile is read, so that no seam shows."""
+        return 48 if self.name == "lean" else 96
+
+    @property
+    def cell_um(self) -> float:
+        return STRIDE_PX * self.mpp
 
     @property
     def crop_px(self) -> int:
@@ -31,7 +40,7 @@ class SegmenterShape(Settings):
 
 class SegmenterSettings(SegmenterShape):
     weights: str = "pretrained"
-    steps: int = Field(1500, ge=1)
+    steps: int = Field(2000, ge=1)
     batch_size: int | None = Field(None, ge=2)
     learning_rate: float = Field(2e-3, gt=0)
     stain_jitter: float = Field(1.0, ge=0, le=2)

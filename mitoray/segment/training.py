@@ -1,10 +1,11 @@
-"""Trains the segmenter, with rounds of hard-negative mining."""
+"""Trains the segmenter, with rounds of hard-negative mining and averaging of its weights."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.optim.swa_utils import AveragedModel
 
 from mitoray.common.curves import Curve, CurveRecorder
 from mitoray.common.networks import descent, mixed_precision, torch_runner
@@ -14,6 +15,9 @@ from mitoray.segment.candidates import Segmenter
 from mitoray.segment.crops import CropSource
 from mitoray.segment.network import SegmenterNetwork
 from mitoray.segment.settings import SegmenterSettings
+
+AVERAGE_EVERY = 10
+"""The result is the mean of the weights over the second half of training, at such steps."""
 
 
 def train_segmenter(
@@ -30,7 +34,7 @@ def train_segmenter(
     )
     descend = descent(optimiser, settings.steps, device)
     mining_steps = {round(share * settings.steps) for share in settings.mine_at}
-    recorder = CurveRecorder("Dice")
+    recorder, average = CurveRecorder("Dice"), AveragedModel(network, use_buffers=True)
     for step in bar("Training the segmenter", items=range(settings.steps)):
         if step in mining_steps:
             crops.mine(segmenter)
@@ -42,6 +46,9 @@ def train_segmenter(
         loss = functional.binary_cross_entropy_with_logits(logits, targets)
         descend(loss)
         recorder.add(loss.item(), _dice(logits.detach().sigmoid(), targets).item())
+        if step >= settings.steps // 2 and (settings.steps - 1 - step) % AVERAGE_EVERY == 0:
+            average.update_parameters(network)
+    network.load_state_dict(average.module.state_dict())
     return recorder.curve()
 
 

@@ -1,103 +1,191 @@
 """The HTTP interface."""
 
-import secrets
+import base64
+import hashlib
+import time
 from collections.abc import Awaitable, Callable
+from importlib.metadata import distributions
+from importlib.resources import files
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Form, Request, Response, UploadFile
-from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from fastapi import APIRouter, Depends, FastAPI, Form, Request, Response, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ray import serve
+from starlette.formparsers import MultiPartParser
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mitoray.common.errors import MitorayError, TooLargeError
-from mitoray.pipeline.manifest import Manifest
-from mitoray.pipeline.results import Classification, Detections
+from mitoray.pipeline.results import Classification, Detections, Segmentation
+from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refusal
+from mitoray.serving.halves import Upload
+from mitoray.serving.metrics import Metrics
+from mitoray.serving.schema import Classifications, Health, ModelInfo, NamedClassification, Refusal
 
-MAX_UPLOAD_BYTES = 256 * 2**20
-OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
-Mpp = Annotated[float | None, Form(description="Micrometres per pixel of the upload.")]
-
-
-class ModelInfo(BaseModel, frozen=True):
-    """Nothing of the training cases, whose names may identify patients."""
-
-    model: str
-    positive: tuple[str, ...]
-    segmenter: str | None
-    backbone: str
-    classifiers: list[str]
-    threshold: float
-    synthetic: bool
-
-    @classmethod
-    def of(cls, manifest: Manifest) -> "ModelInfo":
-        return cls(
-            model=manifest.model_id,
-            positive=manifest.positive,
-            segmenter=manifest.segmenter.shape.name if manifest.segmenter else None,
-            backbone=manifest.backbone.shape.name,
-            classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
-            threshold=manifest.decision.threshold,
-            synthetic=manifest.origin.synthetic,
-        )
+Mpp = Annotated[float | None, Form(description="Micrometres per pixel, if the file lacks them.")]
+Threshold = Annotated[float | None, Form(ge=0, le=1, description="In place of the model's own.")]
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Refusal, "description": description}
+    for status, description in {
+        400: "The body is not a form.",
+        401: "The token is missing or wrong.",
+        403: "The service has no token, and was called from beyond loopback.",
+        411: "The upload has no Content-Length.",
+        413: "The upload has too many bytes or pixels.",
+        422: "The upload or a field cannot be used.",
+        503: "The service is busy. Retry-After says when to send the request again.",
+    }.items()
+}
 
 
 class Backend:
     """What the routes need of the replica that runs them."""
 
-    info: ModelInfo
-    token: str | None
-
-    async def answer(self, content: bytes, mpp: float | None, name: str, centre: bool) -> Any:
-        raise NotImplementedError
+    gate: Gate
+    metrics: Metrics
+    info: Callable[..., ModelInfo]
+    replicas: Callable[..., Awaitable[dict[str, int]]]
+    detect: Callable[..., Awaitable[Detections]]
+    segment: Callable[..., Awaitable[Segmentation]]
+    classify: Callable[..., Awaitable[list[Classification]]]
+    preview: Callable[..., Awaitable[tuple[bytes, tuple[int, int]]]]
 
 
 def _backend() -> Backend:
     return serve.get_replica_context().servable_object
 
 
-def _refusal(status: int, detail: str) -> Response:
-    return JSONResponse({"detail": detail}, status)
+async def _upload(file: UploadFile, mpp: float | None) -> Upload:
+    """The name serves only in messages."""
+    return Upload(await file.read(), file.filename or "file", mpp)
 
 
-async def _guard(request: Request, proceed: Callable[[Request], Awaitable[Response]]) -> Response:
-    """Decides from the headers, before the body is parsed."""
-    token = _backend().token
-    given = request.headers.get("authorization", "").encode()
-    guarded = token and request.scope["path"] not in OPEN_PATHS
-    if guarded and not secrets.compare_digest(given, f"Bearer {token}".encode()):
-        return _refusal(401, "Send the service's token as 'Authorization: Bearer TOKEN'.")
-    if "transfer-encoding" in request.headers:
-        return _refusal(411, "Send the upload with a Content-Length header.")
-    if int(request.headers.get("content-length", 0)) > MAX_UPLOAD_BYTES:
-        return _refusal(413, f"The upload is over {MAX_UPLOAD_BYTES >> 20} MiB. Send it in parts.")
-    return await proceed(request)
+def _v1() -> APIRouter:
+    bearer = Depends(HTTPBearer(auto_error=False))  # for the docs: the gate checks it
+    routes = APIRouter(prefix="/v1", dependencies=[bearer], responses=REFUSALS)
+
+    @routes.post("/detect")
+    async def detect(file: UploadFile, mpp: Mpp = None, threshold: Threshold = None) -> Detections:
+        """Finds the mitoses in a field."""
+        result = await _backend().detect(await _upload(file, mpp), threshold)
+        stored = _backend().info().threshold
+        found = result.count
+        if threshold is not None:
+            found = sum(cell.probability >= stored for cell in result.detections)
+        _backend().metrics.detections.labels(result.model).inc(found)
+        return result
+
+    @routes.post("/segment")
+    async def segment(file: UploadFile, mpp: Mpp = None) -> Segmentation:
+        """The segmenter's candidates and their mask, before the classifier has judged them."""
+        return await _backend().segment(await _upload(file, mpp))
+
+    @routes.post("/classify")
+    async def classify(file: list[UploadFile], mpp: Mpp = None) -> Classifications:
+        """Judges the cell in the middle of each patch. Repeat `file` for up to 1,000."""
+        uploads = [await _upload(one, mpp) for one in file]
+        answers = await _backend().classify(uploads)
+        pairs = zip(uploads, answers, strict=True)
+        rows = [NamedClassification(image=upload.name, **dict(answer)) for upload, answer in pairs]
+        top = dict(answers[0]) if len(answers) == 1 else {"model": answers[0].model}
+        return Classifications(results=rows, **top)
+
+    @routes.post(
+        "/preview", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}}
+    )
+    async def preview(file: UploadFile, mpp: Mpp = None) -> Response:
+        """The image as the model sees it, for formats that browsers cannot show."""
+        jpeg, (width, height) = await _backend().preview(await _upload(file, mpp))
+        return Response(jpeg, headers={"Image-Size": f"{width} {height}"}, media_type="image/jpeg")
+
+    @routes.get("/model")
+    async def model() -> ModelInfo:
+        return _backend().info()
+
+    return routes
+
+
+def _guarded(app: ASGIApp, paths: set[str]) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        backend, started = _backend(), time.perf_counter()
+        route = scope["path"] if scope["path"] in paths else "other"
+
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                backend.metrics.requests.labels(route, message["status"]).inc()
+                backend.metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            await send(message)
+
+        if refused := backend.gate.refusal(scope):
+            return await refused(scope, receive, counted)
+        with backend.gate.passing(scope):
+            try:
+                return await app(scope, receive, counted)
+            except Exception:
+                backend.metrics.requests.labels(route, 500).inc()
+                raise
+
+    return guarded
+
+
+def _page() -> HTMLResponse:
+    """One document, whose policy lets nothing run or load but itself."""
+    html, css, script = (
+        files("mitoray.serving").joinpath(f"page/page.{kind}").read_text(encoding="utf-8")
+        for kind in ("html", "css", "js")
+    )
+    style_hash, script_hash = (
+        base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (css, script)
+    )
+    policy = (
+        f"default-src 'none'; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}';"
+        " img-src data: blob:; connect-src 'self'; frame-ancestors 'none'"
+    )
+    whole = html.replace("/* page.css */", css).replace("/* page.js */", script)
+    return HTMLResponse(whole, headers={"Content-Security-Policy": policy})
 
 
 def build_api() -> FastAPI:
-    api = FastAPI(title="mitoray", summary="Finds mitotic figures in H&E images, for research.")
-    api.middleware("http")(_guard)
+    MultiPartParser.spool_max_size = MAX_UPLOAD_BYTES  # an upload never reaches the disk
+    api = FastAPI(
+        title="mitoray",
+        summary="Finds mitotic figures in H&E images, for research.",
+        version=next((found.version for found in distributions(name="mitoray")), "0"),
+        redoc_url=None,
+    )
+    api.include_router(_v1())
 
     @api.exception_handler(MitorayError)
     async def refuse(request: Request, error: MitorayError) -> Response:
-        return _refusal(413 if isinstance(error, TooLargeError) else 422, str(error))
+        status = {TooLargeError: 413, UnavailableError: 503}.get(type(error), 422)
+        return refusal(status, str(error))
 
-    @api.post("/v1/detect", response_model=Detections)
-    async def detect(file: UploadFile, mpp: Mpp = None) -> Any:
-        """Finds the mitoses in a field."""
-        return await _backend().answer(await file.read(), mpp, file.filename or "file", False)
+    @api.exception_handler(RequestValidationError)
+    async def refuse_form(request: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"][1:2])) or "the body"
+        return refusal(422, f"{field}: {fault['msg']}. Send a multipart form, as /docs describes.")
 
-    @api.post("/v1/classify", response_model=Classification)
-    async def classify(file: UploadFile, mpp: Mpp = None) -> Any:
-        """Judges the cell in the middle of a patch."""
-        return await _backend().answer(await file.read(), mpp, file.filename or "file", True)
+    @api.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        return _page()
 
-    @api.get("/v1/model")
-    async def model() -> ModelInfo:
-        return _backend().info
+    @api.get(
+        "/healthz", responses={503: {"model": Health, "description": "A half has no replica."}}
+    )
+    async def health(response: Response) -> Health:
+        replicas = await _backend().replicas()
+        response.status_code = 200 if all(replicas.values()) else 503
+        return Health(status="ok" if all(replicas.values()) else "unavailable", replicas=replicas)
 
-    @api.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    @api.get("/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        text = generate_latest(_backend().metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    api.add_middleware(_guarded, paths={"/", "/metrics", *api.openapi()["paths"]})
     return api

@@ -21,15 +21,20 @@ Values = dict[str, Any]
 
 PRESETS: dict[str, Values] = {
     "default": {},
+    "thorough": {
+        "backbone": {"orientations": 4},
+        "classifier": {"name": "ensemble"},
+        "search": {"trials": 40},
+    },
     "ahbatl": {
-        "segmenter": {"name": "pspnet"},
+        "segmenter": {"name": "pspnet", "channels": 48},
         "backbone": {"name": "resnet50.a1_in1k"},
         "finetune": {"epochs": 6, "optimiser": "adamax"},
         "classifier": {"name": "xgboost"},
         "search": {"name": "ahba"},
     },
     "mnsc": {
-        "segmenter": {"name": "unet"},
+        "segmenter": {"name": "unet", "channels": 48},
         "backbone": {"name": "legacy_xception.tf_in1k", "neck": True},
         "finetune": {"epochs": 6},
         "classifier": {"name": "dbn"},

@@ -8,11 +8,13 @@ import numpy as np
 
 from mitoray.cluster.workers import Workers
 from mitoray.common.files import key_of
+from mitoray.data.look import look_of
+from mitoray.data.tissue import tissue_of
 from mitoray.data.views import View
-from mitoray.features.cache import ArrayCache
+from mitoray.features.cache import ArrayCache, Arrays
 from mitoray.features.embedder import Embedder
 from mitoray.features.settings import BackboneShape
-from mitoray.pipeline.pipeline import centre_candidate
+from mitoray.pipeline.pipeline import centre_candidates
 from mitoray.segment.candidates import LOWEST_LOGIT, Candidates, Segmenter
 from mitoray.segment.settings import SegmenterShape
 from mitoray.training.plan import Plan
@@ -35,21 +37,24 @@ class _Look:
     backbone: Network[BackboneShape] | None = None
     cut: float = LOWEST_LOGIT
 
-    def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, np.ndarray]:
+    def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, Arrays]:
         view, peaks = task
         image = view.read()
         if peaks is None:
             assert self.segmenter
             segmenter = Segmenter(self.segmenter.runner, self.segmenter.notes.shape)
-            if view.sample.is_patch:
-                peaks = centre_candidate(image, segmenter)
+            if view.with_rival:
+                peaks = segmenter.centre_and_rival(image)
+            elif view.sample.is_patch:
+                peaks = centre_candidates([image], segmenter)
             else:
                 peaks = segmenter.candidates(image, LOWEST_LOGIT)
         if self.backbone is None:
-            return peaks, np.empty(0)
+            return peaks, {}
         embedder = Embedder(self.backbone.runner, self.backbone.notes.shape)
         points_um = _above(self.cut, view, peaks).points_um
-        return peaks, embedder.embed(embedder.patches(image, points_um))
+        features = embedder.embed(embedder.patches(image, points_um))
+        return peaks, {"features": features, "look": look_of(image, tissue_of(image))}
 
 
 class Extractor:
@@ -59,6 +64,7 @@ class Extractor:
         self.plan, self.workers = plan, workers
         self.cache = ArrayCache(run.folder / "features")
         self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneShape)
+        self.looks: dict[str, np.ndarray] = {}  # of the images whose features were asked for
         self.segmenter = None
         if plan.segmenter_key:
             folder = run.stage("segmenter", plan.segmenter_key)
@@ -92,7 +98,7 @@ class Extractor:
             peaks = self._known_peaks(view)
             cached = peaks is not None and self.cache.get(self._features_key(view, peaks))
             if peaks is not None and cached:
-                done[index] = peaks, cached["features"]
+                done[index] = peaks, cached
             else:
                 tasks[index] = view, peaks
         if tasks:
@@ -102,13 +108,15 @@ class Extractor:
             for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
                 if known is None:
                     self.cache.put(self._peaks_key(view), vars(peaks))
-                self.cache.put(self._features_key(view, peaks), {"features": rows})
+                self.cache.put(self._features_key(view, peaks), rows)
                 done[index] = peaks, rows
         embedded = []
         for index, view in enumerate(views):
-            found, rows = _above(cut, view, done[index][0]), done[index][1]
+            found, arrays = _above(cut, view, done[index][0]), done[index][1]
+            if "look" in arrays and not view.copy:
+                self.looks[view.sample.digest] = arrays["look"]
             in_sample = Candidates(view.in_sample(found.points_um), found.logits)
-            embedded.append((view.sample, in_sample, rows))
+            embedded.append((view.sample, in_sample, arrays["features"]))
         return embedded
 
     def _peaks(self, views: Sequence[View]) -> list[Candidates]:

@@ -79,11 +79,13 @@ def tune_run(run: Run, config: Config, address: str | None) -> None:
 def _report(run: Run, extractor: Extractor, journal: Journal, bundle: Bundle) -> None:
     plan, manifest, assessment = extractor.plan, bundle.manifest, None
     if plan.test.samples:
-        score, views = Pipeline(bundle).score, [View(sample) for sample in plan.test.samples]
-        answers = [
-            (sample, found, score(features, found.logits))
-            for sample, found, features in extractor.features(views, "Scoring held-out images")
-        ]
+        pipeline, views = Pipeline(bundle), [View(sample) for sample in plan.test.samples]
+        floor, answers = manifest.segmenter.candidate_logit if manifest.segmenter else 0, []
+        for sample, found, features in extractor.features(views, "Scoring held-out images"):
+            kept = (found.logits > floor) | sample.is_patch
+            chances = pipeline.score(features[kept], found.logits[kept])
+            look = None if sample.is_patch else extractor.looks.get(sample.digest)
+            answers.append((sample, found[kept], pipeline.allowing(chances, look)))
         assessment = assess(answers, manifest)
         path = quality_path(run, manifest, plan)
         write_atomically(path, assessment.evaluation.model_dump_json(indent=1))

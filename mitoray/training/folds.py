@@ -32,14 +32,18 @@ class Folds:
 def plan_folds(data: Dataset, config: Config) -> Folds:
     """With fine-tuning, the folds cover only a share of the data, which it then never sees."""
     samples, count, seed = data.scored, config.search.folds, config.seed
+    if not config.finetune.epochs:
+        return split(samples, count, seed)
+    shares = split(samples, round(1 / config.finetune.scoring_share), seed)
+    last = shares.groups[-1:]
+    spared = [sample for sample in samples if last and _group(sample, shares.unit) in last[0]]
+    return Folds(shares.unit, _deal(spared, shares.unit, count, seed) or last)
+
+
+def split(samples: Sequence[Sample], most: int, seed: int) -> Folds:
     units: tuple[Unit, ...] = ("case", "image")
     for unit in units:
-        if not config.finetune.epochs:
-            groups = _deal(samples, unit, count, seed)
-        elif groups := _deal(samples, unit, round(1 / config.finetune.scoring_share), seed)[-1:]:
-            spared = [sample for sample in samples if _group(sample, unit) in groups[0]]
-            groups = _deal(spared, unit, count, seed) or groups
-        if groups:
+        if groups := _deal(samples, unit, most, seed):
             return Folds(unit, groups)
     return Folds("image", [])
 

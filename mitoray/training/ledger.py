@@ -6,7 +6,7 @@ from typing import Any
 from ray.tune.search import Searcher
 
 from mitoray.classifiers.settings import Kind, Parameters
-from mitoray.search.adapter import SwarmSearch
+from mitoray.search.adapter import STEP, SwarmSearch
 from mitoray.search.axes import Axis
 from mitoray.search.screening import Screened
 from mitoray.search.settings import SWARMS, SearchSettings
@@ -81,7 +81,7 @@ class Ledger(Searcher):
             return
         self.standings.add(trial.fold_scores)
         means = enumerate(running_means(trial.fold_scores), start=1)
-        steps = [{"score": mean, "training_iteration": step} for step, mean in means]
+        steps = [{"score": mean, STEP: step} for step, mean in means]
         for step in steps[:-1]:
             self.swarm.on_trial_result(trial_id, step)
         self.swarm.on_trial_complete(trial_id, steps[-1] if steps else None)

@@ -10,11 +10,13 @@ from mitoray.classifiers.learners import SUFFIXES
 from mitoray.common.curves import Curve, CurveRecorder
 from mitoray.common.files import write_atomically
 from mitoray.pipeline.bundle import Bundle, file_name, write_bundle
+from mitoray.pipeline.familiarity import Home
 from mitoray.pipeline.manifest import BackbonePart, Manifest, Member, Origin, SegmenterPart
 from mitoray.training.extraction import Extractor
 from mitoray.training.objective import Objective
 from mitoray.training.run import Run
 from mitoray.training.selection import Choice, Part
+from mitoray.training.study import Study
 
 LIBRARIES = ("mitoray", "torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
 CURVES = TypeAdapter(dict[str, Curve])
@@ -30,6 +32,17 @@ def _fitted(objective: Objective, part: Part) -> tuple[bytes, Curve | None]:
     return model, recorder.curve() if recorder.values else None
 
 
+def _homes(extractor: Extractor, study: Study) -> list[Home]:
+    """One for the examples, and one for any extra mitoses."""
+    homes = []
+    for extra in False, True:
+        own = (view.sample for view in extractor.plan.views if view.with_rival == extra)
+        looks = [extractor.looks[s.digest] for s in own if s.digest in extractor.looks]
+        if len(features := study.features[study.extra == extra]):
+            homes.append(Home.of(looks, features))
+    return homes
+
+
 def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
     plan, study, backbone = extractor.plan, choice.study, extractor.backbone.notes
     contents, members, segmenter = extractor.backbone.load().contents, [], None
@@ -41,7 +54,7 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
         segmenter = SegmenterPart(
             shape=notes.shape,
             files=notes.files,
-            candidate_logit=extractor.cut,
+            candidate_logit=max(extractor.cut, choice.floor_logit()),
             alone_logit=study.ranking(study.prior, study.folds).plateau_middle("f1"),
             weight=choice.segmenter_weight,
         )
@@ -63,6 +76,7 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
             )
         )
     manifest = Manifest(
+        homes=_homes(extractor, study),
         positive=plan.training.positive,
         segmenter=segmenter,
         backbone=BackbonePart(shape=backbone.shape, files=backbone.files),

@@ -15,13 +15,15 @@ from mitoray.common.files import write_atomically
 from mitoray.common.locks import LOCK, exclusive
 from mitoray.common.storage import StoredPath, is_remote, reachable, read_whole
 from mitoray.data.records import Dataset, Sample
+from mitoray.data.regions import Region
 from mitoray.geometry.points import as_points
 from mitoray.pipeline.bundle import MANIFEST, Bundle, open_bundle
 from mitoray.training.config import Config
 from mitoray.training.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEMO_DATA = "synthetic-tissue"
+STAGES = ("segmenter", "backbone", "features", "search", "models", "bundle")
 
 
 class StoredSample(BaseModel):
@@ -33,15 +35,19 @@ class StoredSample(BaseModel):
     mitoses_um: list[tuple[float, float]]
     lookalikes_um: list[tuple[float, float]]
     is_patch: bool
+    outlines_um: list[list[tuple[float, float]]] = []
+    region: Region | None = None
 
     @classmethod
     def of(cls, sample: Sample) -> "StoredSample":
         marks = {name: getattr(sample, name).tolist() for name in ("mitoses_um", "lookalikes_um")}
+        marks["outlines_um"] = [outline.tolist() for outline in sample.outlines_um]
         return cls.model_validate(vars(sample) | marks | {"path": sample.path.absolute()})
 
     def sample(self) -> Sample:
         marks = {name: as_points(getattr(self, name)) for name in ("mitoses_um", "lookalikes_um")}
         values: dict[str, Any] = dict(self) | marks
+        values["outlines_um"] = tuple(map(as_points, self.outlines_um))
         return Sample(**values)
 
 
@@ -100,7 +106,9 @@ class Run:
     def locked(self) -> Iterator[None]:
         with exclusive(self.folder):
             if not is_remote(self.folder):
-                for draft in list(self.folder.rglob(".*.draft")):  # left by a killed command
+                # Left by a killed command. Other folders may be another command's, at work.
+                patterns = (".*.draft", *(f"{stage}/**/.*.draft" for stage in STAGES))
+                for draft in [path for pattern in patterns for path in self.folder.glob(pattern)]:
                     (shutil.rmtree if draft.is_dir() else Path.unlink)(draft)
             yield
 
@@ -109,6 +117,8 @@ class Run:
             values = json.loads(read_whole(self.record_path))
             if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
                 raise MitorayError(f"{self.folder}: was made by a newer mitoray. Upgrade mitoray.")
+            if values["format_version"] < 3:
+                values["config"]["classifier"]["extra_weight"] = 0
             return Record.model_validate(values)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise UsageError(

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.numbers import sigmoid
 from mitoray.pipeline.manifest import Decision
-from mitoray.pipeline.scoring import fused
+from mitoray.pipeline.scoring import fused, probability
 from mitoray.search.trials import Trial
 from mitoray.training.space import PLAIN_ROWS
 from mitoray.training.study import Study
@@ -22,6 +22,7 @@ MEMORISED_LOGIT = 2.0
 Its scores for other cells do not move. Unless this is taken off, any search trusts it too far.
 """
 
+FLOOR_SHARE, HIGHEST_FLOOR = 0.01, -1.5
 TRIALS_PER_AVERAGED = 4
 LINEAR: Parameters = {"penalty": 300.0, **PLAIN_ROWS}
 LINEAR_SHARES = (0.0, 0.25, 0.5, 0.75)
@@ -58,6 +59,16 @@ class Choice:
         cut = study.ranking(scores, study.folds).plateau_middle(measure)
         threshold = float(sigmoid(slope * cut + intercept))
         return Decision(slope=slope, intercept=intercept, threshold=threshold)
+
+    def floor_logit(self) -> float:
+        """Below this logit of the segmenter's, a candidate all but never reaches the threshold."""
+        study, decision = self.study, self.decision()
+        rows = np.concatenate([fold.predicted for fold in study.folds])
+        called = rows[probability(self._fused(study.prior), decision)[rows] >= decision.threshold]
+        unseen = (study.prior - MEMORISED_LOGIT * study.labels)[called]
+        return (
+            min(HIGHEST_FLOOR, float(np.quantile(unseen, FLOOR_SHARE))) if len(called) else -np.inf
+        )
 
     def _fused(self, prior: np.ndarray) -> np.ndarray:
         logits, shares = zip(*((part.logits, part.share) for part in self.parts), strict=True)

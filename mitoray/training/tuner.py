@@ -10,7 +10,7 @@ from ray.tune.schedulers import FIFOScheduler
 
 from mitoray.cluster.embedded import environment
 from mitoray.cluster.placement import Placement
-from mitoray.cluster.pool import PATIENCE_S, waiting_notice
+from mitoray.cluster.pool import ATTEMPTS, PATIENCE_S, waiting_notice
 from mitoray.cluster.signals import signals_deferred
 from mitoray.common.progress import bar
 from mitoray.training.ledger import Ledger
@@ -23,7 +23,6 @@ TUNE_ENVIRONMENT = {
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
-RETRIES = 2
 
 
 class TrialWorker(tune.Trainable):
@@ -102,6 +101,6 @@ def run_trials(objective: Objective, ledger: Ledger, count: int, placement: Plac
                 verbose=0,
                 callbacks=[_Watch(ledger, signals, placement)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                failure_config=tune.FailureConfig(max_failures=RETRIES),
+                failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
             ),
         ).fit()

@@ -23,7 +23,7 @@ def test_help_imports_no_torch_and_detect_no_ray(run, field, tmp_path):
     assert not {"torch", "ray", "numpy"} & imported("--help")
     modules = imported("detect", run, field, "--out", tmp_path)
     assert "xgboost" in modules
-    assert "ray" not in modules
+    assert not {"ray", "torch", "sklearn.base"} & modules
 
 
 def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):

@@ -3,10 +3,13 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -109,11 +112,37 @@ def test_jobs_train_and_detect_between_storage_uris(cluster, bucket, fields, uns
     assert trained.returncode == 0, trained.stdout
     detected = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", results)
     assert detected.returncode == 0, detected.stdout
-    assert len(list(as_path(results).glob("*.csv"))) == 6
+    assert len(list(as_path(results).glob("case*.csv"))) == 6
     stored = json.loads(as_path(f"{results}/case07_0.json").read_bytes())
     assert stored["count"] == mitoray.load(run).detect(unseen / "case07/case07_0.png", 0.25).count
     doomed = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", "results")
     assert doomed.returncode and "which Ray deletes after the job" in doomed.stdout
+
+
+def test_the_service_starts_from_its_config_file_and_by_address(cluster, run, field, tmp_path):
+    port, expected = free_port(), mitoray.load(run).detect(field, 0.25).count
+    upload = {"files": {"file": field.read_bytes()}, "data": {"mpp": 0.25}, "timeout": 120}
+
+    def count():
+        with suppress(httpx.ConnectError):
+            answer = httpx.post(f"http://127.0.0.1:{port}/v1/detect", **upload, trust_env=False)
+            return answer.is_success and answer.json()["count"]
+
+    config = (Path(__file__).parents[2] / "serve.yaml").read_text()
+    config = config.replace("8000", str(port)).replace("s3://YOUR_BUCKET/run", str(run))
+    (tmp_path / "serve.yaml").write_text(config)
+    serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+    dashboard = f"--address=http://{cluster.dashboard}"
+    try:
+        subprocess.run([*serve, "deploy", tmp_path / "serve.yaml", dashboard], check=True)
+        assert wait_for(count) == expected
+        replicas = [a for a in cluster.actors() if a.class_name.startswith("ServeReplica")]
+        assert len({replica.node_id for replica in replicas}) == 3
+        assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
+        with mitoray.service(run, port=0, address=cluster.address) as url:
+            assert (url, count()) == (f"http://127.0.0.1:{port}", expected)
+    finally:
+        subprocess.run([*serve, "shutdown", "--yes", dashboard], check=True)
 
 
 def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(cluster, own_run):

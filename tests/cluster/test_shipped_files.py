@@ -8,8 +8,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from ray._common.utils import import_attr
 from ray.autoscaler._private.util import validate_config
 from ray.runtime_env import RuntimeEnv
+from ray.serve.schema import ServeDeploySchema
 
 from mitoray.training.config import PRESETS
 
@@ -42,6 +44,18 @@ def test_the_rayjob_asks_for_a_token_and_runs_an_entry_point_of_the_image():
     script = Path(shlex.split(job["entrypoint"])[1])
     assert f"WORKDIR {script.parents[1]}\n" in (ROOT / "Dockerfile").read_text()
     assert (ROOT / script.relative_to(script.parents[1])).is_file()
+
+
+def test_the_service_files_fit_serves_schema_and_an_open_address_has_a_token():
+    service = read("rayservice.yaml")["spec"]
+    local, open_ = read("serve.yaml"), yaml.safe_load(service["serveConfigV2"])
+    for config in local, open_:
+        (application,) = ServeDeploySchema.model_validate(config).applications
+        assert import_attr(application.import_path)(application.args)
+    assert local["http_options"]["host"] == "127.0.0.1"
+    cluster = service["rayClusterConfig"]
+    for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
+        assert group["template"]["spec"]["containers"][0]["env"][0]["name"] == "MITORAY_TOKEN"
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -10,20 +10,13 @@ from mitoray.api.inspection import read_data
 from mitoray.data.dataset import read_dataset
 from mitoray.data.folders import Folder
 from mitoray.data.splits import balanced_folds
-from tests.helpers import write_image, write_patches
+from tests.helpers import lay_out, write_patches
 
 VOC = """<annotation><filename>other.png</filename><size><width>{}</width><height>60</height></size>
 <object><name>Mitotic_Figure</name>
 <bndbox><xmin>10</xmin><ymin>20</ymin><xmax>30</xmax><ymax>60</ymax></bndbox></object>
 <object><name>not mitosis</name>
 <bndbox><xmin>0</xmin><ymin>0</ymin><xmax>8</xmax><ymax>4</ymax></bndbox></object></annotation>"""
-
-
-def lay_out(folder, files):
-    for name, text in {"dataset.yaml": "mpp: 0.5", **files}.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_image(folder / name) if text is None else (folder / name).write_text(text)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -55,7 +48,7 @@ def test_the_flag_overrules_the_folder_and_a_pattern_overrules_subfolders(tmp_pa
     [
         ({"b.png": None}, r"b\.png: has no annotations"),
         ({"b.png": "junk", "b.csv": "x,y"}, r"b\.png: cannot be read"),
-        ({"b.svs": "", "b.csv": "x,y"}, r"b\.svs: whole slides"),
+        ({"b.svs": "", "b.csv": "x,y"}, r"b\.svs: .*OpenSlide does not know"),
         ({"dataset.yaml": ""}, "resolution is unknown"),
         ({"dataset.yaml": "mpp: 40"}, "outside"),
         ({"dataset.yaml": "mmp: 0.5"}, "unknown key 'mmp'. Did you mean 'mpp'"),
@@ -66,7 +59,7 @@ def test_the_flag_overrules_the_folder_and_a_pattern_overrules_subfolders(tmp_pa
         ({"a.csv": "x,y\n10,70"}, "lies outside a.png"),
         ({"a.xml": VOC.format(80)}, "annotated in both"),
         ({"b.png": None, "b.xml": VOC.format(160)}, "was drawn on an image of"),
-        ({"b.png": None, "b.xml": "<ASAP_Annotations/>"}, "not Pascal VOC"),
+        ({"b.png": None, "b.xml": "<svg/>"}, "neither Pascal VOC nor ASAP"),
         ({"a.jpg": None}, "same name"),
         ({"all.csv": "image,x,y\ngone,1,1"}, "'gone' is not there"),
         ({"lab2/dataset.yaml": "mpp: 0.25"}, "settings of its own"),

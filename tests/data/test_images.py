@@ -8,7 +8,8 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
 from mitoray.data.augment import oriented, random_turn, warp
-from mitoray.data.images import Image, read_image
+from mitoray.data.images import Image
+from mitoray.data.reading import read_image
 from mitoray.data.stain import restain
 from mitoray.data.views import View
 
@@ -81,7 +82,7 @@ def test_a_rotated_image_is_read_as_shown_but_not_trained_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("mode", "size", "cause"),
-    [("L", 9, "greyscale"), ("I;16", 9, "greyscale"), ("RGB", 9, "black"), ("1", 7000, "larger")],
+    [("L", 9, "greyscale"), ("I;16", 9, "greyscale"), ("RGB", 9, "black"), ("P", 6400, "larger")],
 )
 def test_an_image_that_would_give_a_wrong_count_is_refused(tmp_path, mode, size, cause):
     Pillow.new(mode, (size, size)).save(tmp_path / "a.png")

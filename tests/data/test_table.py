@@ -3,14 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray import MitorayError
-from mitoray.data.records import Mark
-from mitoray.data.table import read_table
+from mitoray.data.formats.marks import Mark
+from mitoray.data.formats.table import read_table
 
 
 def read(folder, text):
     path = folder / "marks.csv"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_table(path).marks
+    return read_table(path)
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,7 @@
 import shutil
 from pathlib import Path
 
-import pytest
-from playwright.sync_api import sync_playwright
-
 import mitoray
-
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND"
-
-
-@pytest.fixture(scope="module")
-def page():
-    if CHROMIUM is None:
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=CHROMIUM, args=[*FLAGS, NO_LOOKUPS]
-        ).new_page()
 
 
 def test_a_runs_report_is_whole_and_fetches_nothing(page, run):

@@ -9,14 +9,11 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.data.images import Image, read_image
+from mitoray.data.reading import read_image
 from mitoray.geometry.points import as_points, nearest_distance
-from mitoray.pipeline.hotspot import find_hotspot, tissue_mm2
+from mitoray.pipeline.hotspot import find_hotspot, mitotic_score
 from mitoray.pipeline.networks import open_in_torch
-
-
-def places(result):
-    return as_points([(detection.x, detection.y) for detection in result.detections])
+from tests.helpers import places
 
 
 def test_a_path_its_bytes_and_its_pixels_give_one_answer_from_a_moved_bundle(run, field, tmp_path):
@@ -87,19 +84,35 @@ def test_each_kind_of_model_classifies_and_only_a_detector_detects(
         mitoray.load(patch_run).classify(field, 0.5)
 
 
-def test_tissue_is_what_is_not_glass():
-    pixels = np.full((2000, 2000, 3), 240, np.uint8)
-    pixels[:, :500] = (230, 170, 200)
-    assert tissue_mm2(Image(pixels, 0.5)) == pytest.approx(0.25, abs=0.01)
+def test_tissue_is_what_is_stained(run):
+    pixels = np.full((800, 1000, 3), 240, np.uint8)
+    for index, colour in enumerate([(230, 170, 200), (0, 0, 0), (190, 190, 190), (40, 140, 90)]):
+        pixels[:, 200 * index : 200 * (index + 1)] = colour
+    assert mitoray.load(run).detect(pixels, 0.5).tissue_mm2 == pytest.approx(0.04, abs=0.004)
+
+
+def test_an_image_without_colour_is_not_silently_empty(run, field):
+    result = mitoray.load(run).detect(
+        np.asarray(Pillow.open(field).convert("L").convert("RGB")), 0.25
+    )
+    assert "No stained tissue" in result.notes[0]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 2000)), max_size=15).map(as_points))
 def test_no_window_holds_more_than_the_hotspot(points):
-    spot = find_hotspot(points, np.array([3000.0, 2000.0]), 1.0)
+    bounds = np.array([(0.0, 0), (3000, 2000)]) + 500
+    (low, high), held = find_hotspot(points + 500, bounds, 2.0)
 
-    def count(corner, slack=0.0):
-        return ((points >= corner - slack) & (points <= corner + 1414.2 + slack)).all(axis=1).sum()
+    def count(corner):
+        return ((points >= corner - 1e-6) & (points <= corner + 1414.214)).all(axis=1).sum()
 
-    assert count(np.array([spot.x, spot.y]), slack=0.2) == spot.count
+    assert high - low == pytest.approx([1414.2, 1414.2], abs=0.1)
+    assert (low >= bounds[0]).all() and (high <= bounds[1] + 1e-6).all()
+    assert count(low - 500) == held
     corners = np.random.default_rng(0).random((200, 2)) * (1585, 585)
-    assert max(map(count, corners)) <= spot.count
+    assert max(map(count, corners)) <= held
+
+
+def test_the_mitotic_score_follows_nottingham_in_any_window():
+    assert [mitotic_score(count, 2.0) for count in (0, 7, 8, 14, 15)] == [1, 1, 2, 2, 3]
+    assert [mitotic_score(count, 2.37) for count in (8, 9, 17, 18)] == [1, 2, 2, 3]

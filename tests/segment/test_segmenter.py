@@ -13,9 +13,10 @@ from mitoray.segment.crops import CropSource
 from mitoray.segment.network import SegmenterNetwork
 from mitoray.segment.pspnet import AttentionGate, MaxPyramid
 from mitoray.segment.settings import SegmenterSettings, SegmenterShape
+from tests.helpers import geojson, lay_out
 
 
-@pytest.mark.parametrize("name", ["unet", "pspnet"])
+@pytest.mark.parametrize("name", ["lean", "unet", "pspnet"])
 def test_onnx_equals_torch_and_tiles_leave_no_seam(name, monkeypatch):
     torch.manual_seed(0)
     shape = SegmenterShape(name=name)
@@ -51,6 +52,19 @@ def test_peaks_are_placed_between_cells_and_thinned():
     found = peaks(logits, 2.0, cut=-3)
     assert found.points_um == pytest.approx(np.array([[10, 21], [41, 51]]), abs=0.2)
     assert found.logits.tolist() == [5, -1]
+
+
+def test_an_outline_trains_as_drawn_and_a_point_as_a_disc(tmp_path):
+    bar = "mitosis", "Polygon", [[[20, 26], [60, 26], [62, 30], [60, 34], [20, 34], [18, 30]]]
+    areas_um2 = []
+    for mark in bar, ("mitosis", "Point", [40, 30]):
+        samples = read_data(
+            lay_out(tmp_path, {"a.png": None, "a.geojson": geojson(mark)}), None
+        ).samples
+        crops = CropSource(samples, SegmenterSettings(), np.random.default_rng(0))
+        crops.places = {"mitoses": crops.places["mitoses"]}
+        areas_um2.append(4 * crops.batch()[1].sum(axis=(1, 2)).mean())
+    assert areas_um2 == pytest.approx([78, 38], rel=0.15)
 
 
 def test_crops_mark_dark_cells_and_mining_never_takes_a_mitosis(fields):

@@ -1,68 +1,213 @@
+"""In order: the later tests change the served model, and the last ones stop the service."""
+
+import base64
 import csv
+import io
 import json
 import os
 import signal
 import socket
-import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from PIL import Image as Pillow
+from playwright.sync_api import expect
+from prometheus_client.parser import text_string_to_metric_families
 
 import mitoray
 from mitoray import MitorayError
-from tests.helpers import MITORAY, as_in_a_terminal, cli, running, socket_hosts
+from mitoray.pipeline.bundle import file_name, open_bundle, write_bundle
+from mitoray.pipeline.exports import as_geojson
+from mitoray.serving.guard import Gate
+from tests.helpers import cli, running, socket_hosts, wait_for
 
-TOKEN = "a-secret"
-
-
-@pytest.fixture(scope="module")
-def server(run):
-    process = psutil.Popen(
-        [*MITORAY, "serve", run, "--port", "0"],
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=as_in_a_terminal,
-        env=os.environ | {"MITORAY_TOKEN": TOKEN},
-    )
-    yield process
-    if process.poll() is None:
-        process.terminate()
-        process.wait(60)
+WAIT_MS = 60_000
+DROPPED = """bytes => {
+    const transfer = new DataTransfer();
+    transfer.items.add(new File([new Uint8Array(bytes)], "dropped.png"));
+    return transfer;
+}"""
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    url, headers = server.stdout.readline().strip(), {"Authorization": f"Bearer {TOKEN}"}
-    with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as client:
-        yield client
+def post(client, route, *files, **form):
+    uploads = [("file", file if isinstance(file, tuple) else file.read_bytes()) for file in files]
+    return client.post(f"/v1/{route}", files=uploads, data={"mpp": 0.25} | form)
+
+
+@contextmanager
+def under_load(client, route, file):
+    """Three clients send `file` until the block ends. Gives the list of their answers."""
+    answers, done = [], threading.Event()
+
+    def send():
+        while not done.wait(0.05):
+            answers.append(post(client, route, file))
+
+    with ThreadPoolExecutor(3) as pool:
+        senders = [pool.submit(send) for _ in range(3)]
+        try:
+            wait_for(lambda: answers)
+            yield answers
+        finally:
+            done.set()
+        for sender in senders:
+            sender.result()
 
 
 def test_the_cli_python_and_http_give_identical_detections(client, run, unseen, tmp_path):
     assert cli("detect", run, unseen, "--out", tmp_path).returncode == 0
     model, total = mitoray.load(run), 0
     for image in unseen.glob("*/*.png"):
-        python = model.detect(image, 0.25).model_dump()
-        answer = client.post("/v1/detect", files={"file": image.read_bytes()}, data={"mpp": 0.25})
-        assert answer.json() == python
+        python = model.detect(image, 0.25).model_dump(mode="json")
+        assert post(client, "detect", image).json() == python
+        outlines = [found.pop("outline") for found in python["detections"]]
         rows = csv.DictReader((tmp_path / f"{image.stem}.csv").read_text().splitlines())
         assert [{key: float(row[key]) for key in row} for row in rows] == python["detections"]
         features = json.loads((tmp_path / f"{image.stem}.geojson").read_text())["features"]
-        points = [feature["geometry"]["coordinates"] for feature in features]
-        assert points == [[found["x"], found["y"]] for found in python["detections"]]
+        assert [feature["geometry"]["coordinates"][0][:-1] for feature in features] == outlines
         summary = json.loads((tmp_path / f"{image.stem}.json").read_text())
         assert all(summary[key] == python[key] for key in ("count", "tissue_mm2", "mpp", "hotspot"))
         total += python["count"]
     assert total > 6
 
 
-def test_classify_and_the_descriptions(client, run, patches):
-    patch, model = min(patches.glob("mitosis/*")), mitoray.load(run)
-    answer = client.post("/v1/classify", files={"file": patch.read_bytes()}, data={"mpp": 0.25})
-    assert answer.json() == model.classify(patch, 0.25).model_dump()
-    assert client.get("/v1/model").json()["model"] == model.manifest.model_id
-    assert client.get("/healthz").json() == {"status": "ok"}
-    assert "/v1/detect" in client.get("/openapi.json").json()["paths"]
+def test_one_patch_or_many_and_a_bad_one_spoils_only_its_own_request(client, run, patches):
+    files, model = sorted(patches.glob("*/p0_*")), mitoray.load(run)
+    expected = [model.classify(file, 0.25).model_dump() for file in files]
+    rows = post(client, "classify", *((f.name, f.read_bytes()) for f in files)).json()["results"]
+    assert [row.pop("image") for row in rows] == [file.name for file in files]
+    assert rows == [pytest.approx(row, abs=2e-4) for row in expected]
+    with ThreadPoolExecutor(16) as pool:
+        bad, *good = pool.map(lambda file: post(client, "classify", file), [("x", b"junk"), *files])
+    assert bad.status_code == 422
+    assert [{key: a.json()[key] for key in rows[0]} for a in good] == [
+        pytest.approx(r, abs=2e-4) for r in rows
+    ]
+
+
+def test_the_mask_lies_on_the_candidates(client, run, field):
+    answer = post(client, "segment", field).json()
+    assert answer == mitoray.load(run).segment(field, 0.25).model_dump(mode="json")
+    mask = np.asarray(Pillow.open(io.BytesIO(base64.b64decode(answer["mask"]))))
+    strong = [c for c in answer["candidates"] if c["probability"] >= 0.5]
+    assert mask.shape == (384, 384) and 0 < mask.mean() < 0.1
+    assert all(mask[int(c["y"]), int(c["x"])] for c in strong)
+
+
+def test_the_descriptions_and_the_metrics(client, run, field):
+    def metrics():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+    model = client.get("/v1/model").json()["model"]
+    assert model == mitoray.load(run).model_id
+    healthy = {"status": "ok", "replicas": {"segmentation": 1, "classification": 1}}
+    assert client.get("/healthz").json() == healthy
+    before, found = Counter(metrics()), post(client, "detect", field).json()["count"]
+    change = Counter(metrics()) - before
+    assert change["mitoray_requests_total", "/v1/detect", "200"] == 1
+    assert change["mitoray_request_seconds_count", "/v1/detect"] == 1
+    assert change["mitoray_detections_total", model] == found > 0
+
+
+def test_the_page_in_a_browser(client, run, field, page, tmp_path):
+    expected, asked, faults = mitoray.load(run).detect(field, 0.25), [], []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("pageerror", faults.append)
+    page.goto(str(client.base_url))
+    page.fill("#token", client.headers["authorization"].split()[1])
+    name = "<img src=x onerror=alert(1)>=1+1.tif"
+    Pillow.open(field).save(tiff := io.BytesIO(), "TIFF")
+    page.set_input_files(
+        "#file", {"name": name, "mimeType": "image/tiff", "buffer": tiff.getvalue()}
+    )
+    expect(page.locator("#message")).to_contain_text(
+        f"{name}: the resolution is unknown", timeout=WAIT_MS
+    )
+    page.fill("#mpp", "0,25")
+    page.press("#mpp", "Enter")
+    expect(page.locator("#count")).to_have_text(str(expected.count), timeout=WAIT_MS)
+    assert (page.inner_text("#name"), page.locator("img").count()) == (name, 0)
+
+    def downloaded(button):
+        with page.expect_download() as download:
+            page.click(button)
+        return Path(download.value.path()).read_text()
+
+    assert json.loads(downloaded("#geojson")) == json.loads(json.dumps(as_geojson(expected)))
+    rows = np.loadtxt(io.StringIO(downloaded("#csv")), delimiter=",", skiprows=1, ndmin=2)
+    assert rows.tolist() == [[d.x, d.y, d.probability] for d in expected.detections]
+    whole = page.locator("#view").screenshot()
+    page.click("#gallery button")
+    assert page.locator("#view").screenshot() != whole
+    page.fill("#threshold", "0.02")
+    lower = mitoray.load(run).detect(field, 0.25, threshold=0.02).count
+    assert page.locator("#gallery button").count() == lower
+    page.fill("#threshold", "1")
+    assert int(page.inner_text("#count")) == sum(d.probability == 1 for d in expected.detections)
+    dropped = page.evaluate_handle(DROPPED, list(field.read_bytes()))
+    page.dispatch_event("body", "drop", {"dataTransfer": dropped})
+    expect(page.locator("#name")).to_have_text("dropped.png", timeout=WAIT_MS)
+    assert not faults and all(
+        url.removeprefix("blob:").startswith(str(client.base_url)) for url in asked
+    )
+
+
+def test_too_many_pixels_are_refused_from_the_header(client):
+    Pillow.new("RGB", (8, 8)).save(bmp := io.BytesIO(), "BMP")
+    for side, mpp in (20_000, 0.1), (7000, 1.0):  # the second only once it is resampled
+        header = bmp.getvalue()[:18] + side.to_bytes(4, "little") * 2 + bmp.getvalue()[26:]
+        for route in "detect", "segment", "preview":
+            assert post(client, route, ("a.bmp", header), mpp=mpp).status_code == 413
+
+
+def test_a_path_in_a_request_is_only_a_name(client, field):
+    assert "cannot be read" in post(client, "detect", (str(field), b"")).json()["detail"]
+    assert client.post("/v1/detect", data={"file": str(field), "mpp": 0.25}).status_code == 422
+
+
+def test_schemathesis_finds_no_500(client):
+    schema = schemathesis.openapi.from_dict(client.get("/openapi.json").json())
+    statuses = Counter()
+    for mode in schemathesis.GenerationMode:
+        for operation in (result.ok() for result in schema.get_all_operations()):
+
+            @settings(max_examples=15, suppress_health_check=list(HealthCheck))
+            @given(operation.as_strategy(generation_mode=mode))
+            def send(case):
+                answer = case.call(str(client.base_url), headers=dict(client.headers))
+                statuses[answer.status_code] += 1
+
+            if operation.method == "post":
+                send()
+    assert statuses.total() > 60 and max(statuses) < 500
+
+
+def test_a_hundred_clients_at_once_get_only_answers_and_prompt_refusals(client, field):
+    with ThreadPoolExecutor(100) as pool:
+        answers = list(pool.map(lambda _: post(client, "detect", field), range(100)))
+    assert {answer.status_code for answer in answers} <= {200, 503}
+    assert len({answer.text for answer in answers if answer.is_success}) == 1
+
+
+def test_the_gate_refuses_overload_and_other_addresses_without_a_token():
+    gate = Gate(None, max_requests=1)
+    scope = {"method": "POST", "path": "/v1/detect", "headers": [], "server": ("127.0.0.1", 80)}
+    with gate.passing(scope):
+        busy = gate.refusal(scope)
+        assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")
+        assert gate.refusal(scope | {"method": "GET", "path": "/healthz"}) is None
+    assert gate.refusal(scope) is None
+    assert gate.refusal(scope | {"server": ("192.0.2.1", 80)}).status_code == 403
 
 
 @pytest.mark.parametrize(
@@ -79,7 +224,8 @@ def test_a_bad_request_gets_its_cause(client, field, good, form, cause):
 def test_the_token_and_the_size_are_checked_before_the_body(client):
     assert client.get("/v1/model", headers={"Authorization": "Bearer no"}).status_code == 401
     with socket.create_connection((client.base_url.host, client.base_url.port), 30) as connection:
-        head = f"Host: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {2**30}"
+        bearer = client.headers["authorization"]
+        head = f"Host: localhost\r\nAuthorization: {bearer}\r\nContent-Length: {2**30}"
         connection.sendall(f"POST /v1/detect HTTP/1.1\r\n{head}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
 
@@ -92,17 +238,53 @@ def test_a_busy_port_or_an_open_address_is_refused_at_once(client, run, monkeypa
         mitoray.serve(run, host="0.0.0.0")
 
 
+@pytest.mark.parametrize("half", ["segmentation", "classification"])
+def test_a_killed_replica_costs_no_answer(client, server, field, half):
+    expected = post(client, "detect", field).text
+
+    def replica():
+        for process in server.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if f"mitoray:{half}" in "".join(process.cmdline()):
+                    return process
+
+    with under_load(client, "detect", field) as answers:
+        wait_for(replica).kill()
+        wait_for(lambda: client.get("/healthz").status_code == 503)
+        wait_for(lambda: client.get("/healthz").is_success)
+        so_far = len(answers)
+        wait_for(lambda: len(answers) > so_far + 5)
+    assert {answer.text for answer in answers} == {expected}
+
+
+def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
+    client, served, patch_run, patches, field
+):
+    patch, old, new = min(patches.glob("mitosis/*")), open_bundle(served), open_bundle(patch_run)
+    expected = {
+        mitoray.load(m).model_id: mitoray.load(m).classify(patch, 0.25) for m in (served, patch_run)
+    }
+    junk = file_name("backbone", b"junk", ".onnx")
+    files = old.manifest.backbone.files.model_copy(update={"onnx": junk})
+    backbone = old.manifest.backbone.model_copy(update={"files": files})
+    broken = old.manifest.model_copy(update={"backbone": backbone})
+    with under_load(client, "classify", patch) as answers:
+        write_bundle(served, broken, old.in_memory().contents | {junk: b"junk"})
+        wait_for(lambda: client.get("/v1/model").json()["update_refused"])
+        assert post(client, "detect", field).json()["model"] == old.manifest.model_id
+        write_bundle(served, new.manifest, new.in_memory().contents)
+        wait_for(lambda: answers[-1].json().get("model") == new.manifest.model_id)
+    for answer in map(httpx.Response.json, answers):
+        assert answer["probability"] == pytest.approx(
+            expected[answer["model"]].probability, abs=2e-4
+        )
+    assert "patches alone" in post(client, "detect", field).json()["detail"]
+    assert "patches alone" in post(client, "segment", field).json()["detail"]
+
+
 def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(client, server):
     family = [server, *server.children(recursive=True)]
     assert socket_hosts(family) == {"127.0.0.1"}
     os.killpg(server.pid, signal.SIGINT)
     assert server.wait(60) == 130
     assert not running(family)
-
-
-def test_python_serves_one_model_after_another(run, patch_run, field):
-    for model, status in (run, 200), (patch_run, 422):
-        with mitoray.service(model, port=0) as url:
-            upload = {"files": {"file": field.read_bytes()}, "data": {"mpp": 0.25}}
-            answer = httpx.post(f"{url}/v1/detect", **upload, timeout=60, trust_env=False)
-        assert answer.status_code == status

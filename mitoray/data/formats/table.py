@@ -5,14 +5,13 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from mitoray.common.errors import MitorayError
 from mitoray.common.files import read_text
+from mitoray.data.formats.marks import Mark, NotAnnotationsError
+from mitoray.data.formats.numerals import Numerals
 from mitoray.data.labels import Vocabulary, plain
-from mitoray.data.numerals import Numerals
-from mitoray.data.records import Mark
 
 _COLUMNS = {
     "x": ("x", "xpx"),
@@ -25,18 +24,12 @@ _COLUMNS = {
 Row = tuple[int, list[str]]
 
 
-class NoHeaderError(MitorayError):
-    """The file is not a table of marks."""
+class DetectionsError(NotAnnotationsError):
+    """The table is one that `detect` wrote."""
 
 
-@dataclass(frozen=True)
-class Table:
+def read_table(path: Path) -> dict[str | None, list[Mark]]:
     """Marks by the image that they name; under None in a file without an image column."""
-
-    marks: dict[str | None, list[Mark]]
-
-
-def read_table(path: Path) -> Table:
     delimiter, header, rows = _find_header(path)
     while not header[-1]:
         header.pop()
@@ -46,7 +39,7 @@ def read_table(path: Path) -> Table:
             names = " and ".join(f"'{header[index]}'" for index in found)
             raise MitorayError(f"{path}: {names} could both be the {role}. Rename one of them.")
     if "probability" in columns and "label" not in columns:
-        raise NoHeaderError(
+        raise DetectionsError(
             f"{path}: holds a model's detections, not annotations. Move it away or, once it is"
             " reviewed, delete its probability column."
         )
@@ -70,7 +63,7 @@ def read_table(path: Path) -> Table:
         if row["x"] or row["y"] or "image" not in row:
             x, y = (numerals.read(row[axis], f"{path}, line {line}") for axis in "xy")
             of_image.append(Mark(x, y, row.get("label")))
-    return Table(marks)
+    return marks
 
 
 def _refuse_hidden_labels(path: Path, header: list[str], rows: list[Row]) -> None:
@@ -109,7 +102,7 @@ def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
             if {"x", "y"} <= _columns(header).keys():
                 body = [row for row in rows[index + 1 :] if any(row[1]) and row[1] != header]
                 return delimiter, header, body
-    raise NoHeaderError(
+    raise NotAnnotationsError(
         f"{path}: has no header that names the columns x and y. Start it with 'x,y' or"
         " 'x,y,label'; the header alone marks an image as free of mitoses."
     )

@@ -1,0 +1,171 @@
+"""`detect` on slides built from real frames, beside one forward pass of a stock U-Net."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+from harness import Row, arguments, fresh, print_table, remembered, timed
+from main_job import default_run
+from peers import eager_pipeline, unet_seconds_per_mm2
+
+import mitoray
+from mitoray.api.inspection import read_data
+from mitoray.common.threads import in_threads
+from mitoray.data.images import Image
+from mitoray.data.reading import open_raster
+from mitoray.data.records import Sample
+from mitoray.evaluation.metrics import count_metrics
+from mitoray.geometry.matching import match
+from mitoray.geometry.points import as_points
+from mitoray.pipeline.tiles import plan_tiles
+
+TILE_PX = 240
+FRAME_PX = np.array([1680, 1440])  # whole tiles; a frame is cut or mirrored to this
+
+
+class Mosaic:
+    """`across` x `across` frames, taken in turn, with no glass between them."""
+
+    def __init__(self, samples: Sequence[Sample], across: int) -> None:
+        self.samples, self.across, self.mpp = samples, across, samples[0].mpp
+        self.size_px = across * FRAME_PX
+        self.area_mm2 = self.size_px.prod() * self.mpp**2 / 1e6
+
+    def frame(self, index: int) -> np.ndarray:
+        pixels = self.samples[index % len(self.samples)].read().pixels[: FRAME_PX[1]]
+        return np.pad(pixels, ((0, 0), (0, FRAME_PX[0] - pixels.shape[1]), (0, 0)), "symmetric")
+
+    def mitoses_um(self) -> np.ndarray:
+        parts = []
+        for index in range(self.across**2):
+            own = self.samples[index % len(self.samples)].mitoses_um
+            corner_px = np.array([index % self.across, index // self.across]) * FRAME_PX
+            parts.append(own[own[:, 1] < FRAME_PX[1] * self.mpp] + corner_px * self.mpp)
+        return np.vstack(parts)
+
+    def write(self, path: Path) -> Path:
+        """JPEG tiles at quality 85, and levels at a quarter and a sixteenth, as scanners write."""
+        if path.exists():
+            return path
+
+        @lru_cache(None)
+        def prepared(index: int) -> tuple[list[list[bytes]], np.ndarray]:
+            pixels, (columns, rows) = self.frame(index), FRAME_PX // TILE_PX
+            tiles = pixels.reshape(rows, TILE_PX, columns, TILE_PX, 3).swapaxes(1, 2)
+            encoded = [[imagecodecs.jpeg8_encode(np.array(t), 85) for t in row] for row in tiles]
+            return encoded, Image(pixels, 1).at(4).pixels
+
+        def at(row: int, column: int) -> tuple[list[list[bytes]], np.ndarray]:
+            return prepared((row * self.across + column) % len(self.samples))
+
+        def tiles() -> Iterator[bytes]:
+            for row, line, column in np.ndindex(self.across, FRAME_PX[1] // TILE_PX, self.across):
+                yield from at(row, column)[0][line]
+
+        places, draft = range(self.across), path.with_suffix(".draft")
+        options = {"tile": (TILE_PX, TILE_PX), "compression": "jpeg", "metadata": None}
+        scale = {"resolution": (1e4 / self.mpp,) * 2, "resolutionunit": "CENTIMETER"}
+        with tifffile.TiffWriter(draft, bigtiff=True) as file:
+            file.write(tiles(), shape=(*self.size_px[::-1], 3), dtype="u1", **options, **scale)
+            quarter = np.vstack([np.hstack([at(row, c)[1] for c in places]) for row in places])
+            for level in quarter, Image(quarter, 1).at(4).pixels:
+                file.write(level, subfiletype=1, **options)
+        return draft.rename(path)
+
+
+def f1(points_um: np.ndarray, chances: np.ndarray, truth_um: np.ndarray) -> float:
+    hits = int((match(points_um, chances, truth_um) >= 0).sum())
+    return float(count_metrics(hits, len(truth_um) - hits, len(points_um) - hits, 0)["f1"])
+
+
+def command(run: Path, slide: Path, mosaic: Mosaic, out: Path) -> Row:
+    peer = unet_seconds_per_mm2()
+    cost = timed("detect", run, slide, "--out", fresh(out))
+    rows = np.loadtxt(out / f"{slide.stem}.csv", delimiter=",", skiprows=1)
+    summary = json.loads((out / f"{slide.stem}.json").read_bytes())
+    score = f1(rows[:, :2] * mosaic.mpp, rows[:, 2], mosaic.mitoses_um())
+    return cost | {"peer": peer, "count": len(rows), "f1": score, "tissue": summary["tissue_mm2"]}
+
+
+def decoding(run: Path, slide: Path) -> Row:
+    """The same tiles on the same threads, and nothing done with them."""
+    shape = mitoray.load(run).manifest.segmenter.shape
+    started = time.perf_counter()
+    with open_raster(slide, None) as raster:
+        tiles = plan_tiles(raster, shape, 10, None, None)
+        list(in_threads(lambda tile: raster.region(tile.read_um, 0.25)[1], tiles))
+    return {"seconds": time.perf_counter() - started}
+
+
+def in_torch(run: Path, slide: Path, mosaic: Mosaic) -> Row:
+    found = eager_pipeline(run, every_candidate=True).detect(slide).detections
+    points_um, chances = (
+        as_points([(d.x, d.y) for d in found]) * mosaic.mpp,
+        [d.probability for d in found],
+    )
+    return {"count": len(found), "f1": f1(points_um, np.array(chances), mosaic.mitoses_um())}
+
+
+def by_frame(run: Path, mosaic: Mosaic) -> Row:
+    """Each frame on its own, after the same JPEG compression as the slide's."""
+    model = mitoray.load(run)
+
+    def counts(index: int) -> tuple[int, int]:
+        frame = mosaic.frame(index)
+        both = frame, imagecodecs.jpeg8_encode(frame, 85)
+        return tuple(model.detect(source, mosaic.mpp).count for source in both)
+
+    each = np.array(list(in_threads(counts, range(len(mosaic.samples)))))
+    plain, compressed = each[np.arange(mosaic.across**2) % len(each)].sum(axis=0).tolist()
+    return {"count": plain, "compressed": compressed}
+
+
+def main() -> None:
+    args = arguments(__doc__).parse_args()
+    default_run(args.data, args.work, seed=0)
+    run, samples = (
+        args.work / "default-0",
+        read_data(args.data / "mitos14/test", None, False).samples,
+    )
+    small, rows = Mosaic(samples, 16), []
+    for mosaic in small, Mosaic(samples, math.ceil(16 * 10**0.5)):
+        name = f"slide-{mosaic.across}"
+        slide = mosaic.write(args.work / f"{name}.tif")
+        row = remembered(
+            args.work / f"{name}.json", partial(command, run, slide, mosaic, args.work / name)
+        )
+        pace = row["seconds"] / mosaic.area_mm2
+        figures = f"{row['peer'] / pace:.1f}x", f"{200 * pace:.0f}", f"{row['gib']:.2f}"
+        rows.append(
+            [f"{mosaic.area_mm2:.0f} mm²", f"{row['seconds']:.1f}", f"{row['peer']:.1f}", *figures]
+        )
+    print_table(
+        ["Slide", "Seconds", "Peer, s per mm²", "Ratio", "Seconds per 200 mm²", "Peak GiB"], rows
+    )
+    slide, whole = (
+        args.work / "slide-16.tif",
+        json.loads((args.work / "slide-16.json").read_bytes()),
+    )
+    decoded = remembered(args.work / "slide-decoding.json", lambda: decoding(run, slide))
+    print(f"Decoding alone: {decoded['seconds'] / whole['seconds']:.0%} of the command's time.\n")
+    plain = remembered(args.work / "slide-torch.json", lambda: in_torch(run, slide, small))
+    frames = remembered(args.work / "slide-frames.json", lambda: by_frame(run, small))
+    print_table(
+        ["Source", "Count", "F1"],
+        [
+            ["The slide, by the command", whole["count"], whole["f1"]],
+            ["The slide, in fp32 torch, judging every candidate", plain["count"], plain["f1"]],
+            ["Its frames one by one, compressed alike", frames["compressed"], ""],
+            ["Its frames one by one, as they were", frames["count"], ""],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

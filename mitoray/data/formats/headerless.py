@@ -1,0 +1,86 @@
+"""The contests' CSV files, which have no header."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from mitoray.common.errors import MitorayError
+from mitoray.data.formats.marks import Mark, NotAnnotationsError, parsing
+from mitoray.data.formats.numerals import Numerals
+from mitoray.data.formats.table import split_rows
+
+FEWEST_POINTS = 5
+"""Shorter rows could be boxes, or points with their attributes."""
+
+WIDEST_PX = 400
+MITOS14_NAME = re.compile(r"(.+?)_(not_mitosis|mitosis)", re.IGNORECASE)
+
+Rows = list[tuple[str, list[float]]]
+
+
+def _numbers(path: Path, fewest: int) -> Rows | None:
+    """Each row's place and numbers; None unless the first has `fewest` cells."""
+    for delimiter, all_rows in split_rows(path, ";\t|,"):
+        rows = [(line, _trimmed(cells)) for line, cells in all_rows if any(cells)]
+        titles = []
+        while rows and not re.match(r"[+-]?\d[\d.,\s']*$", rows[0][1][0]):
+            titles.append(rows.pop(0))
+        if not rows and not titles:
+            return []
+        if rows and len(rows[0][1]) >= fewest:
+            numerals = Numerals((cell for _, cells in rows for cell in cells), delimiter == ",")
+            places = ((f"{path}, line {line}", cells) for line, cells in rows)
+            return [(at, [numerals.read(cell, at) for cell in cells]) for at, cells in places]
+    return None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without padding. A gap inside stays, since closing it could swap x and y."""
+    filled = [index for index, cell in enumerate(cells) if cell]
+    return cells[filled[0] : filled[-1] + 1]
+
+
+def _of_width(path: Path, widths: tuple[int, ...], columns: str) -> list[list[float]]:
+    rows = _numbers(path, 2)
+    for place, numbers in [(str(path), [])] if rows is None else rows:
+        if len(numbers) not in widths:
+            raise MitorayError(f"{place}: is not {columns}. Write one such row for each cell.")
+    return [numbers for _, numbers in rows or ()]
+
+
+def read_mitos14(path: Path, label: str) -> list[Mark]:
+    return [Mark(x, y, label) for x, y, *_ in _of_width(path, (2, 3), "x,y,confidence")]
+
+
+def read_pairs(path: Path, rows_first: bool) -> list[Mark]:
+    """TUPAC16 puts the row before the column."""
+    pairs = _of_width(path, (2,), "row,column" if rows_first else "x,y")
+    return [Mark(b, a, None) if rows_first else Mark(a, b, None) for a, b in pairs]
+
+
+def read_outlines(path: Path) -> list[Mark]:
+    """ICPR 2012 and MiDeSeC: a row `x,y,x,y,...` for each mitosis, of its pixels or its outline."""
+    if rows := _numbers(path, 2 * FEWEST_POINTS):
+        return [_outline(numbers, place, path) for place, numbers in rows]
+    raise NotAnnotationsError(
+        f"{path}: has no header that names the columns x and y. Start it with 'x,y' or"
+        " 'x,y,label'; the header alone marks an image as free of mitoses. For files of two"
+        " columns, write 'format: xy' in dataset.yaml, or 'format: tupac' for row then column."
+    )
+
+
+def _outline(numbers: list[float], place: str, path: Path) -> Mark:
+    if len(numbers) % 2 or np.ptp(np.reshape(numbers, (-1, 2)), axis=0).max() > WIDEST_PX:
+        raise MitorayError(
+            f"{place}: is not the outline of one cell. Write its points as x,y,x,y and so on, or"
+            " start the file with a header that names the columns x and y."
+        )
+    points = np.reshape(numbers, (-1, 2))
+    x, y = points.mean(axis=0).tolist()
+    with parsing(path, "as outlines"):
+        shape = shapely.Polygon(points) if len(points) > 2 else None
+        if shape is None or not shape.is_valid:  # every pixel, in no order round the cell
+            shape = shapely.concave_hull(shapely.multipoints(points), ratio=0.3)
+    return Mark(x, y, None, shape)

@@ -1,0 +1,107 @@
+"""What the readers give: marks, in an image's pixels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+
+from mitoray.common.errors import MitorayError
+from mitoray.geometry.points import as_points
+
+FARTHEST_PX = 1e9
+
+
+class NotAnnotationsError(MitorayError):
+    """The file holds something else. That matters only if an image is left without marks."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One annotation: its centre and, unless it is a point, its box or its outline."""
+
+    x_px: float
+    y_px: float
+    label: str | None
+    shape: Any = None
+
+    @property
+    def is_outline(self) -> bool:
+        return self.shape is not None and 0 < self.shape.area < 0.999 * self.shape.envelope.area
+
+    def moved(self, scale: Any, offset: Any) -> "Mark":
+        x, y = (np.multiply((self.x_px, self.y_px), scale) + offset).tolist()
+        shape = shapely.transform(self.shape, lambda points: points * scale + offset)
+        return Mark(x, y, self.label, shape)
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """All the marks of one image, with the image's size where the file states it.
+
+    `fractions` are of that size. `from_bounds` counts from a slide's bounds, as QuPath does.
+    """
+
+    source: Path
+    marks: tuple[Mark, ...]
+    size_px: tuple[int, int] | None = None
+    fractions: bool = False
+    from_bounds: bool = False
+
+    def in_pixels(self, size_px: tuple[int, int], corner_px: tuple[int, int]) -> "Annotation":
+        scale, offset = size_px if self.fractions else 1, corner_px if self.from_bounds else 0
+        if scale == 1 and not np.any(offset):
+            return self
+        marks = tuple(mark.moved(scale, offset) for mark in self.marks)
+        return replace(self, marks=marks, fractions=False, from_bounds=False)
+
+
+def _checked(values: Any) -> np.ndarray:
+    points = as_points(values)
+    if not len(points) or not (np.abs(points) < FARTHEST_PX).all():
+        raise ValueError("a mark has no valid coordinates")
+    return points
+
+
+def points(values: Any, label: str | None) -> list[Mark]:
+    return [Mark(x, y, label) for x, y in _checked(values).tolist()]
+
+
+def box(corners: Any, label: str | None) -> Mark:
+    low, high = np.sort(_checked(corners), axis=0)[[0, -1]]
+    x, y = ((low + high) / 2).tolist()
+    return Mark(x, y, label, shapely.box(*low, *high))
+
+
+def polygon(ring: Any, label: str | None, holes: Any = ()) -> Mark:
+    corners = _checked(ring)
+    if len(corners) < 3:
+        return box(corners, label)
+    return area([shapely.Polygon(corners, list(map(_checked, holes)))], label)
+
+
+def area(parts: list[Any], label: str | None) -> Mark:
+    """One mark of several pieces. An outline that crosses itself is mended."""
+    shape = shapely.union_all(shapely.make_valid(parts))
+    return Mark(shape.centroid.x, shape.centroid.y, label, shape)
+
+
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    """Turns whatever a malformed document raises into a message."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        shapely.errors.ShapelyError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise MitorayError(f"{path}: is not valid {kind} ({cause}). Export it again.") from None

@@ -1,0 +1,129 @@
+"""The ingress: it passes each request through the halves, and follows the model as it changes."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from mitoray.common.errors import MitorayError
+from mitoray.pipeline import results
+from mitoray.pipeline.bundle import Bundle, open_bundle
+from mitoray.pipeline.pipeline import Pipeline
+from mitoray.serving.guard import Gate, UnavailableError
+from mitoray.serving.halves import Release, Upload, enter_replica
+from mitoray.serving.http import Backend, build_api
+from mitoray.serving.metrics import Metrics
+from mitoray.serving.schema import ModelInfo
+
+WATCH_S, RETRY_S = 2, 30
+ATTEMPTS, PATIENCE_S = 3, 300
+log = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class _Served:
+    """`pipeline` has only the manifest, and never opens a network."""
+
+    release: Release
+    pipeline: Pipeline
+
+
+async def _ask(method: Any, *arguments: Any) -> Any:
+    """A call changes nothing, so one whose replica died is made again."""
+    for _ in range(ATTEMPTS):
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                answer = await method.remote(*arguments)
+        except TimeoutError:
+            break
+        except RayTaskError:
+            raise
+        except (RayError, RayServeException):
+            continue
+        if isinstance(answer, MitorayError):
+            raise answer
+        return answer
+    raise UnavailableError("No replica answered. Send the request again.")
+
+
+@serve.ingress(build_api)
+class Ingress(Backend):
+    async def __init__(  # type: ignore[misc]
+        self,
+        segmentation: DeploymentHandle,
+        classification: DeploymentHandle,
+        model: str,
+        token: str | None,
+        max_requests: int,
+    ) -> None:
+        enter_replica()
+        self.halves = {"segmentation": segmentation, "classification": classification}
+        self.surveyor, self.judge = segmentation.survey, classification.judge
+        self.classifier = classification.classify
+        self.model, self.gate, self.metrics = model, Gate(token, max_requests), Metrics()
+        self.refused: str | None = None
+        await self._release(await asyncio.to_thread(open_bundle, model))
+        self.watcher = asyncio.create_task(self._watch())
+
+    async def _release(self, bundle: Bundle) -> None:
+        """Requests move to the bundle only once both halves have opened it."""
+        stored = await asyncio.to_thread(lambda: ray.put(bundle.in_memory()))
+        release = Release(bundle.manifest.model_id, stored)
+        await asyncio.gather(*(_ask(half.open, release) for half in self.halves.values()))
+        self.served = _Served(release, Pipeline(bundle))
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_S)
+            try:
+                bundle = await asyncio.to_thread(open_bundle, self.model)
+                if bundle.manifest.model_id != self.served.release.model:
+                    await self._release(bundle)
+                    log.warning("Now serving the model %s.", self.served.release.model)
+                self.refused = None
+            except Exception as error:  # whatever is wrong with the new one, the old one serves
+                if str(error) != self.refused:
+                    log.error("Keeping the model %s: %s", self.served.release.model, error)
+                else:  # it is not a copy in progress
+                    await asyncio.sleep(RETRY_S)
+                self.refused = str(error)
+
+    def info(self) -> ModelInfo:
+        return ModelInfo.of(self.served.pipeline.manifest, update_refused=bool(self.refused))
+
+    async def replicas(self) -> dict[str, int]:
+        name = serve.get_replica_context().app_name
+        deployments = (await asyncio.to_thread(serve.status)).applications[name].deployments
+        return {half: deployments[half].replica_states.get("RUNNING", 0) for half in self.halves}
+
+    async def detect(self, upload: Upload, threshold: float | None) -> results.Detections:
+        served = self.served
+        served.pipeline.require_segmenter()
+        survey = await _ask(self.surveyor, served.release, upload)
+        if len(survey.cells):
+            judged = await _ask(self.judge, served.release, survey.cells)
+            survey = served.pipeline.concluded(survey, judged)
+        return served.pipeline.detections(survey, threshold=threshold)
+
+    async def segment(self, upload: Upload) -> results.Segmentation:
+        return await _ask(self.halves["segmentation"].segment, self.served.release, upload)
+
+    async def preview(self, upload: Upload) -> tuple[bytes, tuple[int, int]]:
+        return await _ask(self.halves["segmentation"].preview, self.served.release, upload)
+
+    async def classify(self, uploads: list[Upload]) -> list[results.Classification]:
+        answer = await self._classified(uploads)
+        if isinstance(answer, MitorayError):
+            raise answer
+        return answer
+
+    @serve.batch(max_batch_size=32, batch_wait_timeout_s=0, max_concurrent_batches=2)
+    async def _classified(self, requests: list[list[Upload]]) -> list[Any]:
+        """Requests that wait together make one hop together."""
+        return await _ask(self.classifier, self.served.release, requests)

@@ -1,0 +1,162 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image as Pillow
+
+import mitoray
+from mitoray import MitorayError
+from mitoray.api.inspection import read_data
+from mitoray.common.numbers import sigmoid
+from mitoray.data.synthetic import write_fields
+from mitoray.evaluation.metrics import calibration_error, likeliest_best_threshold
+from mitoray.evaluation.outcomes import Outcome
+from mitoray.geometry.points import nearest_distance
+from mitoray.pipeline.bundle import open_bundle, write_bundle
+from mitoray.segment.candidates import Candidates
+from mitoray.training import calibration
+from tests.helpers import cli, sample, write_slide
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    write_fields(folder, range(30, 35), fields=1, side_px=384)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def timid(run, tmp_path_factory):
+    """The model as it would score in a lab whose mitoses look faint to it."""
+    bundle, folder = open_bundle(run).in_memory(), tmp_path_factory.mktemp("timid")
+    decision = bundle.manifest.decision
+    decision = decision.model_copy(update={"intercept": decision.intercept - 12})
+    write_bundle(folder, bundle.manifest.model_copy(update={"decision": decision}), bundle.contents)
+    return folder
+
+
+def as_reviewed(sheet, target, classes):
+    """What QuPath exports once each class has been replaced."""
+    features = json.loads(sheet.read_text())["features"]
+    for index, feature in enumerate(features):
+        kind = feature["properties"]["classification"]
+        feature["id"], kind["name"] = str(index), classes.get(kind["name"], kind["name"])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(json.dumps(features))
+
+
+def test_calibration_recovers_the_count_on_other_fields(timid, lab, unseen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = json.loads(cli("calibrate", timid, lab, "--out", "new", "--json").stdout)
+    assert (result["folds"], result["folds_by"]) == (5, "case")
+    assert result["after"] > result["before"] + 0.3
+    assert mitoray.evaluate("new", unseen).f1 > mitoray.evaluate(timid, unseen).f1 + 0.3
+    assert mitoray.evaluate("new", lab).seen_in_training == 5
+
+
+def test_a_refit_that_would_be_worse_leaves_the_model_as_it_was(run, lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "likeliest_best_threshold", lambda *_: 1 - 1e-12)
+    result = mitoray.calibrate(run, lab, out=tmp_path / "new")
+    assert (result.refitted, result.after) == ("nothing", result.before)
+    assert result.before == pytest.approx(mitoray.evaluate(run, lab, report=tmp_path / "r.html").f1)
+    assert result.model == mitoray.load(run).model_id
+
+
+def test_the_bundle_scores_as_the_refit_did(timid, lab, field, tmp_path, monkeypatch):
+    fits, refit = [], calibration.refit
+    monkeypatch.setattr("mitoray.api.calibration.PENALTIES", {"classifier and threshold": 3.0})
+    monkeypatch.setattr(
+        "mitoray.api.calibration.refit", lambda *a: fits.append((a[0], refit(*a))) or fits[0][1]
+    )
+    mitoray.calibrate(timid, lab, out=tmp_path)
+    ((rows, fit),) = fits
+    chances = mitoray.load(tmp_path).score(
+        rows.features, np.concatenate([f.logits for f in rows.found])
+    )
+    assert chances == pytest.approx(
+        sigmoid(fit.margins(rows) + np.log(fit.threshold / (1 - fit.threshold))), abs=1e-4
+    )
+
+
+def test_calibration_overwrites_no_model_and_measures_on_nothing_seen(
+    own_run, lab, fields, tmp_path
+):
+    for data, out, cause in [
+        (lab, own_run / "bundle", "is not empty"),
+        (fields, tmp_path / "new", "has seen 12"),
+        (lab / "case30", tmp_path / "new", "too little"),
+    ]:
+        with pytest.raises(MitorayError, match=cause):
+            mitoray.calibrate(own_run, data, out=out, mpp=0.25)
+
+
+@given(st.integers(0, 99), st.floats(-3, 3))
+def test_a_refit_undoes_a_shift_of_the_logits(seed, shift):
+    rng = np.random.default_rng(seed)
+    logits, points = rng.normal(-2, 2.5, 2000), np.c_[20.0 * np.arange(2000), np.zeros(2000)]
+    field = sample(mitoses=points[rng.random(2000) < sigmoid(logits)])
+    rows = calibration.Rows(
+        [field], [Candidates(points, logits)], np.empty((2000, 0)), logits + shift
+    )
+    fit = calibration.refit(rows, np.array([True]), None)
+    assert fit.slope * shift + fit.intercept == pytest.approx(0, abs=0.35)
+
+
+def test_calibrated_probabilities_show_no_gap_and_give_the_best_threshold():
+    rng = np.random.default_rng(0)
+    chances = rng.beta(0.4, 1.2, 20_000)
+    hits = rng.random(len(chances)) < chances
+    honest, boastful = ([Outcome(None, None, c, hits - 1)] for c in (chances, np.sqrt(chances)))
+    assert calibration_error(honest) < 0.02 < 0.15 < calibration_error(boastful)
+
+    def f1(cut):
+        return 2 * hits[chances >= cut].sum() / (hits.sum() + (chances >= cut).sum())
+
+    assert (
+        f1(likeliest_best_threshold(chances, hits.sum(), "f1"))
+        > max(map(f1, np.linspace(0, 1))) - 0.005
+    )
+
+
+def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run, unseen, field):
+    model, pixels = mitoray.load(run), np.asarray(Pillow.open(field))
+    assert not any(model.detect(path, 0.25).unfamiliar for path in unseen.glob("*/*.png"))
+    brown = model.detect(pixels[..., [0, 2, 1]] // np.uint8([1, 2, 2]), 0.25)
+    assert brown.unfamiliar and "colours" in brown.notes[0] and "calibrate" in brown.notes[0]
+    assert "size of its structures" in model.detect(pixels, 0.5).notes[0]
+
+
+def test_missing_labels_are_found_and_once_confirmed_are_trained_on(run, unseen, tmp_path):
+    data = shutil.copytree(unseen, tmp_path / "data")
+    whole, table = read_data(data, None).samples[0], data / "case07/case07_0.csv"
+    table.write_text(
+        "".join(row for row in table.read_text().splitlines(True) if "mitosis" not in row)
+    )
+    sheets = mitoray.review(run, data, out=tmp_path / "out", annotated=True, count=1).results
+    assert list(sheets) == [whole.path]
+    target = data / "reviewed/case07/case07_0.geojson"
+    as_reviewed(sheets[whole.path].file, target, {})
+    with pytest.raises(MitorayError, match="'unmarked' is unknown"):
+        mitoray.inspect(data)
+    as_reviewed(sheets[whole.path].file, target, {"unmarked": "mitosis"})
+    mended = read_data(data, None).samples[0]
+    assert nearest_distance(mended.mitoses_um, whole.mitoses_um) == pytest.approx([0], abs=5)
+    assert mended.lookalikes_um.tolist() == whole.lookalikes_um.tolist()
+    with pytest.raises(MitorayError, match="could hold corrections"):
+        mitoray.review(run, out=tmp_path / "out")
+
+
+def test_doubtful_cells_of_a_slide_come_with_the_regions_to_check(timid, run, field, tmp_path):
+    pixels = np.tile(np.asarray(Pillow.open(field)), (4, 4, 1))
+    slide = write_slide(tmp_path / "data/a.svs", pixels, mpp=0.3)
+    (sheet,) = mitoray.review(run, slide, out=tmp_path / "out", count=2).results.values()
+    shutil.copy(sheet.file, slide.with_suffix(".geojson"))
+    with pytest.raises(MitorayError, match="model's detections"):
+        mitoray.inspect(slide.parent)
+    as_reviewed(sheet.file, slide.with_suffix(".geojson"), {"doubtful": "look-alike"})
+    summary = mitoray.inspect(slide.parent)
+    assert summary.lookalikes == sheet.questions == 2
+    assert 0.01 <= summary.area_mm2 <= 0.0801
