@@ -13,7 +13,7 @@ import mitoray
 from mitoray.api.inspection import read_data
 from mitoray.data.splits import case_folds
 
-SEGMENTERS = ("unet", "pspnet")
+SEGMENTERS = {"lean": 32, "unet": 48, "pspnet": 48}
 CLASSIFIERS = ("xgboost", "dbn", "ensemble")
 
 
@@ -23,6 +23,7 @@ def table(name: str, training: Path, test: Path, work: Path, searcher: str) -> N
     def measure(segmenter: str, classifier: str) -> Row:
         run = work / f"{name}-{segmenter}"
         settings = {"segmenter.name": segmenter, "classifier.name": classifier}
+        settings["segmenter.channels"] = SEGMENTERS[segmenter]
         quality = mitoray.train(
             training, test=test, out=run, set=settings, searcher=searcher
         ).quality
@@ -53,8 +54,8 @@ def main() -> None:
         table("held-out", rest, spared, args.work, "none")
     if args.only != "held-out":
         default_run(args.data, args.work, seed=0)
-        if not (args.work / "test-unet").exists():
-            shutil.copytree(args.work / "default-0", args.work / "test-unet")
+        if not (args.work / "test-lean").exists():
+            shutil.copytree(args.work / "default-0", args.work / "test-lean")
         table("test", source, args.data / "mitos14/test", args.work, "ahba")
 
 

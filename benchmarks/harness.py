@@ -67,7 +67,9 @@ def linked(samples: Iterable[Sample], source: Path, folder: Path, by_case: bool 
         settings.pop("case", None)
     write_atomically(fresh(folder) / "dataset.yaml", yaml.safe_dump(settings))
     for sample in samples:
-        for path in filter(Path.exists, (sample.path, sample.path.with_suffix(".xml"))):
+        for path in filter(
+            Path.exists, (sample.path, *map(sample.path.with_suffix, (".xml", ".csv")))
+        ):
             link = folder / path.relative_to(source)
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(path.resolve())

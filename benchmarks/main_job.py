@@ -1,4 +1,4 @@
-"""Training on mitos14, alone and with amibr: F1 on its test cases and in another lab, and the cost."""
+"""Training on mitos14, alone and with amibr: F1 in its own lab and in another, and the cost."""
 
 import json
 from functools import partial

@@ -21,7 +21,7 @@ from mitoray.training.extraction import HIGHEST_CUT
 
 
 def unet_seconds_per_mm2() -> float:
-    """One forward pass of the stock U-Net at 0.5 µm/px: the fastest of three, on tiles of 512 px."""
+    """One forward pass of the stock U-Net at 0.5 µm/px: the fastest of three, on 512 px."""
     network, tile, times = (
         smp.Unet("resnet34", encoder_weights=None).eval(),
         torch.rand(1, 3, 512, 512),

@@ -58,9 +58,7 @@ def main() -> None:
     for frame in frames[::3]:
         model.detect(frame.path, frame.mpp)
     pace = (time.perf_counter() - started) / len(frames[::3])
-    print(
-        f"In Python, loaded: {pace:.3f} s a frame, {peer * frames[0].area_mm2 / pace:.1f}x the peer."
-    )
+    print(f"In Python: {pace:.3f} s a frame, {peer * frames[0].area_mm2 / pace:.1f}x the peer.")
 
 
 if __name__ == "__main__":

@@ -7,13 +7,15 @@ from typing import Generic, TypeVar
 
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.progress import notice
-from mitoray.common.storage import Paths, as_paths
+from mitoray.common.storage import Paths, as_paths, is_remote
 from mitoray.data.folders import nearest_mpp
 from mitoray.data.listing import find_files, sort_images
 from mitoray.data.reading import open_raster
 from mitoray.data.resolution import check_mpp
 
 Result = TypeVar("Result")
+LARGE_BYTES = 2**24
+"""A larger file is taken for a slide: it is worth a worker, and all of that worker's cores."""
 
 
 @dataclass
@@ -53,6 +55,8 @@ def _check_resolution(inputs: dict[Path, float | None]) -> None:
         return
     unknown = []
     for path in inputs:
+        if is_remote(path) and path.stat().st_size > LARGE_BYTES:  # it would be fetched twice
+            return
         try:
             with open_raster(path, None):
                 return

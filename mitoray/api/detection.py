@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mitoray.api.batches import Batch, list_inputs
+from mitoray.api.batches import LARGE_BYTES, Batch, list_inputs
 from mitoray.cluster.jobs import lasting
 from mitoray.cluster.workers import Workers
 from mitoray.common.errors import MitorayError, UsageError
@@ -20,9 +20,6 @@ from mitoray.pipeline.outputs import Results
 from mitoray.pipeline.overview import draw_overview
 from mitoray.pipeline.pipeline import Pipeline, check_window
 from mitoray.pipeline.results import Detections
-
-LARGE_BYTES = 2**24
-"""A larger file is worth a worker of its own, and uses all of that worker's cores."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def annotated_fields(
     annotation = annotation.in_pixels(raster.size_px, raster.bounds_px[:2])
     marks = list(dict.fromkeys(annotation.marks))
     areas = [mark.shape for mark in marks if vocabulary.is_region(mark.label)]
-    cells = [mark for mark in marks if not vocabulary.is_region(mark.label)]
+    cells = [_drawn_in(mark, raster) for mark in marks if not vocabulary.is_region(mark.label)]
     _check_fit(annotation, cells, image, raster)
     if not areas and FIELD.admits(raster) and not raster.pyramid.scanned_px:
         yield Field(cells)
@@ -85,6 +85,18 @@ def annotated_fields(
         yield Field([cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region)
     if free.any():
         notice(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
+
+
+def _drawn_in(mark: Mark, raster: Raster) -> Mark:
+    """A box around a cell on the edge may have its centre outside, as two of MIDOG++'s do."""
+    width, height = raster.size_px
+    x, y = min(max(mark.x_px, 0), width), min(max(mark.y_px, 0), height)
+    outside = (x, y) != (mark.x_px, mark.y_px)
+    return (
+        replace(mark, x_px=x, y_px=y)
+        if outside and shapely.intersects_xy(mark.shape, x, y)
+        else mark
+    )
 
 
 def _check_fit(annotation: Annotation, cells: list[Mark], image: Path, raster: Raster) -> None:

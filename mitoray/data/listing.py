@@ -37,7 +37,7 @@ def find_files(folder: Path) -> list[Path]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db")
 
 
 def is_image(path: Path) -> bool:

@@ -19,6 +19,8 @@ LEFT_OUT = ("ignore", "exclude", "excluded", "exclusion")
 
 def read_roi(path: Path, raster: Raster) -> Any:
     """The file's areas, less those classed as left out, as one shape in micrometres."""
+    if not path.is_file():
+        raise MitorayError(f"{path}: no such file. Check the path of the region.")
     read = read_xml(path) if path.suffix.lower() == ".xml" else read_geojson(read_json(path), path)
     marks = read.in_pixels(raster.size_px, raster.bounds_px[:2]).marks
     wanted, unwanted = (

@@ -10,14 +10,14 @@ from mitoray.segment.candidates import Candidates
 
 @dataclass(frozen=True)
 class Cells:
-    """A row for each. The classifier trades `patches` for `chances` and `novelty`."""
+    """A row for each. The classifier trades `patches` for `chances` and `offsets`."""
 
     points_um: np.ndarray
     logits: np.ndarray
     radii_um: np.ndarray
     patches: np.ndarray
     chances: np.ndarray
-    novelty: np.ndarray
+    offsets: np.ndarray
 
     @classmethod
     def of(cls, found: Candidates, radii_um: np.ndarray, patches: np.ndarray) -> "Cells":
@@ -39,5 +39,5 @@ class Cells:
     def candidates(self) -> Candidates:
         return Candidates(self.points_um, self.logits)
 
-    def judged(self, chances: np.ndarray, novelty: np.ndarray) -> "Cells":
-        return replace(self, patches=np.empty((len(self), 0)), chances=chances, novelty=novelty)
+    def judged(self, chances: np.ndarray, offsets: np.ndarray) -> "Cells":
+        return replace(self, patches=np.empty((len(self), 0)), chances=chances, offsets=offsets)

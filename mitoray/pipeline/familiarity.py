@@ -1,20 +1,23 @@
-"""What a model's training data looked like, and whether an image lies far outside it."""
+"""What a model's training data looked like, and how far an image lies outside it."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from pydantic import BaseModel
 
 from mitoray.classifiers.linear import roots
-from mitoray.data.look import LOOKS
 
-LEAST_SPREAD = np.array([0.25, 0.08, 0.06, 0.12, 0.07])
-"""Of each of `LOOKS` between one lab's cases. A few training cases would understate it."""
+LEAST_SPREAD = np.array([0.25, 0.08, 0.06])
+"""Of a look between one lab's cases. A few training cases would understate it."""
 
 NEAR_LOOK, FAR_LOOK = 2.5, 4.0
-FAR_NOVELTY, FEWEST_CELLS = 1.8, 5
 FOREIGN_SCORE = 1.0
 """How much lower other labs' mitoses score, at the median, than unseen ones of the model's own."""
+
+SKETCH = 128
+FAR_CELLS, FEWEST_CELLS = 0.2, 8
+"""A field of the training data stays under 0.15; at twice or half its resolution it passes that."""
 
 _REMEDY = (
     "The count may be wrong. Check the resolution; if that is right, annotate some such fields and"
@@ -42,13 +45,10 @@ class Home(BaseModel, frozen=True):
         )
 
     def gaps(self, look: np.ndarray | None) -> np.ndarray:
-        """For each of `LOOKS`, in spreads."""
+        """In spreads."""
         if look is None or not look.any() or self.look is None:
-            return np.zeros(len(LOOKS))
+            return np.zeros(3)
         return np.asarray(np.abs(look - self.look) / self.look_spread)
-
-    def strange_looks(self, look: np.ndarray | None) -> list[str]:
-        return [name for name, gap in zip(LOOKS, self.gaps(look), strict=True) if gap > FAR_LOOK]
 
 
 def _short(values: np.ndarray) -> list[float]:
@@ -57,26 +57,35 @@ def _short(values: np.ndarray) -> list[float]:
 
 def allowance(homes: Sequence[Home], look: np.ndarray | None) -> float:
     """What is added to the scores of an image whose hues show it to be from another lab."""
-    hues = [index for index, name in enumerate(LOOKS) if name.endswith("hue")]
-    gap = min((np.hypot(*home.gaps(look)[hues]) for home in homes), default=0)
+    gap = min((np.hypot(*home.gaps(look)[1:]) for home in homes), default=0)
     return float(np.interp(gap, (NEAR_LOOK, FAR_LOOK), (0, FOREIGN_SCORE)))
 
 
-def novelty(homes: Sequence[Home], features: np.ndarray) -> np.ndarray:
-    """Each row's mean squared distance from the nearest home, in its spreads: about 1 within it."""
-    rows = roots(features)
-    gaps = [np.square((rows - home.features) / home.features_spread).mean(axis=1) for home in homes]
-    return np.asarray(np.min(gaps, axis=0))
+def offsets(homes: Sequence[Home], features: np.ndarray) -> np.ndarray:
+    """Shape (rows, homes, SKETCH): each row's way from each home's mean, in its spreads.
+
+    A random projection keeps their lengths, and a slide's worth of them small.
+    """
+    result, rows = np.empty((len(features), len(homes), SKETCH), np.float32), roots(features)
+    for index, home in enumerate(homes if len(features) else ()):
+        mean, spread = np.array([home.features, home.features_spread], np.float32)
+        result[:, index] = (rows - mean) / spread @ _projection(len(mean))
+    return result
 
 
-def doubts(homes: Sequence[Home], look: np.ndarray | None, novelties: np.ndarray) -> list[str]:
-    """Nothing, or one note that says what is unlike the training data."""
-    strange = min((home.strange_looks(look) for home in homes), key=len, default=[])
-    unlike = []
-    if set(strange) - {"grain"}:
+@cache
+def _projection(width: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((width, SKETCH), np.float32) / width**0.5
+
+
+def doubts(homes: Sequence[Home], look: np.ndarray | None, cells: np.ndarray) -> list[str]:
+    """Nothing, or one note that says what is unlike the training data. `cells` are offsets."""
+    unlike, count = [], len(cells)
+    if homes and min(home.gaps(look).max() for home in homes) > FAR_LOOK:
         unlike.append("its colours")
-    if "grain" in strange:
-        unlike.append("the size of its structures")
-    if homes and len(novelties) >= FEWEST_CELLS and np.median(novelties) > FAR_NOVELTY:
-        unlike.append("its cells")
+    if homes and count >= FEWEST_CELLS:
+        # The squared length of the mean offset, less the part that chance alone would give it.
+        products = np.square(cells.sum(axis=0)) - np.square(cells).sum(axis=0)
+        if products.mean(axis=1).min() / count / (count - 1) > FAR_CELLS + 0.5 / count:
+            unlike.append("the size or texture of its cells")
     return [f"Far from the training data in {' and '.join(unlike)}. {_REMEDY}"] if unlike else []

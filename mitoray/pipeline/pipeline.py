@@ -124,9 +124,9 @@ class Pipeline:
 
     def judge(self, cells: Cells) -> Cells:
         """The second half."""
-        features, homes = self.embedder.embed(cells.patches), self.manifest.homes
-        novelty = familiarity.novelty(homes, features) if homes and len(cells) else cells.novelty
-        return cells.judged(self.score(features, cells.logits), novelty)
+        features = self.embedder.embed(cells.patches)
+        offsets = familiarity.offsets(self.manifest.homes, features)
+        return cells.judged(self.score(features, cells.logits), offsets)
 
     def score(self, features: np.ndarray, segmenter_logits: np.ndarray) -> np.ndarray:
         if not len(features):
@@ -143,7 +143,7 @@ class Pipeline:
         self, survey: Survey, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None
     ) -> Detections:
         check_window(hotspot_mm2)
-        doubts = familiarity.doubts(self.manifest.homes, survey.look, survey.cells.novelty)
+        doubts = familiarity.doubts(self.manifest.homes, survey.look, survey.cells.offsets)
         threshold = self.manifest.decision.threshold if threshold is None else threshold
         return results.count(survey, threshold, hotspot_mm2, self.model_id, doubts)
 

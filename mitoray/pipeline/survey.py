@@ -71,7 +71,8 @@ class Surveyor:
         cells, tissue_mm2 = Cells.joined(parts or [self._nothing()]), float(sum(areas_mm2))
         if len(parts) > 1:
             cells = cells[thin(cells.points_um, cells.logits, SPACING_UM)]
-        look = np.average(looks, axis=0, weights=areas_mm2) if tissue_mm2 else None
+        weights = np.multiply(areas_mm2, [look.any() for look in looks])
+        look = np.average(looks, axis=0, weights=weights) if weights.any() else None
         return Survey(cells, chart, tissue_mm2, look, raster.mpp, _notes(raster, tissue_mm2))
 
     def _see(self, raster: Raster, tile: Tile) -> _Sight:

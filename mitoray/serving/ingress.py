@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from mitoray.serving.http import Backend, build_api
 from mitoray.serving.metrics import Metrics
 from mitoray.serving.schema import ModelInfo
 
-WATCH_S, RETRY_S = 2, 30
+WATCH_S, RETRY_LOOKS = 2, 10
 ATTEMPTS, PATIENCE_S = 3, 300
 log = logging.getLogger("ray.serve")
 
@@ -79,19 +80,23 @@ class Ingress(Backend):
         self.served = _Served(release, Pipeline(bundle))
 
     async def _watch(self) -> None:
+        """A bundle that failed twice is no copy in progress, and is tried only now and then."""
+        looks: Counter[str] = Counter()
         while True:
             await asyncio.sleep(WATCH_S)
             try:
                 bundle = await asyncio.to_thread(open_bundle, self.model)
-                if bundle.manifest.model_id != self.served.release.model:
+                if (model := bundle.manifest.model_id) != self.served.release.model:
+                    looks[model] += 1
+                    if looks[model] > 2 and looks[model] % RETRY_LOOKS:
+                        continue
                     await self._release(bundle)
-                    log.warning("Now serving the model %s.", self.served.release.model)
+                    log.warning("Now serving the model %s.", model)
+                looks.clear()
                 self.refused = None
             except Exception as error:  # whatever is wrong with the new one, the old one serves
                 if str(error) != self.refused:
                     log.error("Keeping the model %s: %s", self.served.release.model, error)
-                else:  # it is not a copy in progress
-                    await asyncio.sleep(RETRY_S)
                 self.refused = str(error)
 
     def info(self) -> ModelInfo:

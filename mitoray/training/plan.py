@@ -44,7 +44,7 @@ class Plan:
 
     @cached_property
     def examples(self) -> list[Sample]:
-        """The images that the classifier learns from in full: all but extra patches of one class."""
+        """What the classifier learns from in full: all but extra patches of one class."""
         patches = [sample for sample in self.training.samples if sample.is_patch]
         both_classes = len({len(patch.mitoses_um) for patch in patches}) == 2
         return list(self.training.samples) if both_classes else self.training.fields

@@ -79,6 +79,11 @@ def test_every_format_gives_the_same_marks(tmp_path, name):
     assert marks_px(tmp_path) == [[[20, 40]], [[60, 10]] * (name in FORMATS)]
 
 
+def test_a_box_over_the_edge_counts_at_the_edge(tmp_path):
+    lay_out(tmp_path, {"a.png": None, "set.json": coco([[-8, 35, 4, 45]], info="MIDOG")})
+    assert marks_px(tmp_path) == [[[0, 40]], []]
+
+
 def test_an_empty_tupac_file_means_no_mitoses(tmp_path):
     lay_out(tmp_path, {"a.png": None} | ONLY_MITOSES["tupac"] | {"a.csv": ""})
     assert marks_px(tmp_path) == [[], []]
@@ -128,6 +133,7 @@ def test_a_mask_gives_its_blobs_with_their_outlines(tmp_path, name, mode, value)
     ("files", "cause"),
     [
         ({"a.csv": "40,20"}, "format: tupac"),
+        (ONLY_MITOSES["tupac"] | {"a.csv": "#N/A,20\n1,2"}, "line 1: '#N/A' is not a coordinate"),
         ({"set.json": coco(CORNERS)}, "could be x, y, width and height, or two corners"),
         ({"a.geojson": QUPATH[:-9]}, "not valid JSON"),
         (

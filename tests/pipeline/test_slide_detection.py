@@ -16,7 +16,16 @@ from mitoray.data.synthetic import draw_field
 from mitoray.geometry.points import nearest_distance
 from mitoray.pipeline.tiles import plan_tiles
 from mitoray.segment.settings import SegmenterShape
-from tests.helpers import QUICK, cli, geojson, places, rectangle, write_leica, write_slide
+from tests.helpers import (
+    QUICK,
+    cli,
+    geojson,
+    places,
+    rectangle,
+    write_leica,
+    write_patches,
+    write_slide,
+)
 
 
 @pytest.fixture(scope="module")
@@ -148,5 +157,7 @@ def test_training_and_evaluation_read_regions_of_slides(run, tissue, slide, tmp_
         8,
         1,
     ) and scores.f1 > 0.7
-    mitoray.train(data, out=tmp_path / "run", set=QUICK | {"segmenter.steps": 60})
+    extra = write_patches(tmp_path / "extra", [0], ["mitosis"])
+    mitoray.train([data, extra], out=tmp_path / "run", set=QUICK | {"segmenter.steps": 60})
+    assert len(mitoray.load(tmp_path / "run").manifest.homes) == 2
     assert mitoray.evaluate(tmp_path / "run", data).seen_in_training == 2

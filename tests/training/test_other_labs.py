@@ -11,11 +11,14 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
 from mitoray.common.numbers import sigmoid
+from mitoray.data.images import Image
+from mitoray.data.rasters import Raster
 from mitoray.data.synthetic import write_fields
 from mitoray.evaluation.metrics import calibration_error, likeliest_best_threshold
 from mitoray.evaluation.outcomes import Outcome
 from mitoray.geometry.points import nearest_distance
 from mitoray.pipeline.bundle import open_bundle, write_bundle
+from mitoray.pipeline.familiarity import allowance
 from mitoray.segment.candidates import Candidates
 from mitoray.training import calibration
 from tests.helpers import cli, sample, write_slide
@@ -126,7 +129,29 @@ def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run
     assert not any(model.detect(path, 0.25).unfamiliar for path in unseen.glob("*/*.png"))
     brown = model.detect(pixels[..., [0, 2, 1]] // np.uint8([1, 2, 2]), 0.25)
     assert brown.unfamiliar and "colours" in brown.notes[0] and "calibrate" in brown.notes[0]
-    assert "size of its structures" in model.detect(pixels, 0.5).notes[0]
+    assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.125).notes[0]
+
+
+def test_only_other_hues_raise_the_scores_and_calibration_ends_that(timid, lab, field, tmp_path):
+    def recoloured(path):
+        return np.uint8(np.asarray(Pillow.open(path)) * (0.6, 1, 1))
+
+    data = shutil.copytree(lab, tmp_path / "data")
+    for path in data.glob("*/*.png"):
+        Pillow.fromarray(recoloured(path)).save(path)
+    result = mitoray.calibrate(timid, data, out=tmp_path / "new")
+    assert result.before == pytest.approx(
+        mitoray.evaluate(timid, data, report=tmp_path / "r.html").f1
+    )
+
+    def added(model, pixels):
+        pipeline = mitoray.load(model)
+        return allowance(
+            pipeline.manifest.homes, pipeline.search(Raster.of(Image(pixels, 0.25))).look
+        )
+
+    own, other = np.asarray(Pillow.open(field)), recoloured(field)
+    assert [added(timid, own), added(timid, other), added(tmp_path / "new", other)] == [0, 1, 0]
 
 
 def test_missing_labels_are_found_and_once_confirmed_are_trained_on(run, unseen, tmp_path):

@@ -25,7 +25,7 @@ def _numbers(path: Path, fewest: int) -> Rows | None:
     for delimiter, all_rows in split_rows(path, ";\t|,"):
         rows = [(line, _trimmed(cells)) for line, cells in all_rows if any(cells)]
         titles = []
-        while rows and not re.match(r"[+-]?\d[\d.,\s']*$", rows[0][1][0]):
+        while rows and _is_title(rows[0][1], fewest):
             titles.append(rows.pop(0))
         if not rows and not titles:
             return []
@@ -34,6 +34,12 @@ def _numbers(path: Path, fewest: int) -> Rows | None:
             places = ((f"{path}, line {line}", cells) for line, cells in rows)
             return [(at, [numerals.read(cell, at) for cell in cells]) for at, cells in places]
     return None
+
+
+def _is_title(cells: list[str], fewest: int) -> bool:
+    """A first row with one spoilt cell is data still, and gets its error."""
+    numbers = [bool(re.fullmatch(r"[+-]?\d[\d.,\s']*([eE][+-]?\d+)?", cell)) for cell in cells]
+    return not numbers[0] and (len(cells) < fewest or 2 * sum(numbers) < len(cells))
 
 
 def _trimmed(cells: list[str]) -> list[str]:
