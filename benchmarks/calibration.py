@@ -10,8 +10,6 @@ from main_job import RECIPES, scores, trained
 
 from mitoray.api.inspection import read_data
 
-DRAWS = 2
-
 
 def measure(run: Path, source: Path, draw: int) -> Row:
     samples, work = read_data(source, None, decode=False).samples, Path(f"{run}-calibrated")
@@ -39,9 +37,9 @@ def main() -> None:
     args, table = parser.parse_args(), []
     for recipe in args.recipes:
         rows = []
-        for draw in range(3 * DRAWS):
-            trained(args.data, args.work, recipe, draw % 3)
-            job = partial(measure, args.work / f"{recipe}-{draw % 3}", args.data / "midesec", draw)
+        for draw in range(3):
+            trained(args.data, args.work, recipe, draw)
+            job = partial(measure, args.work / f"{recipe}-{draw}", args.data / "midesec", draw)
             rows.append(remembered(args.work / f"calibration-{recipe}-{draw}.json", job))
         gaps = ", ".join(f"{row['Best threshold, before'] - row['F1 after']:.3f}" for row in rows)
         table.append([recipe, *(mean(row[key] for row in rows) for key in rows[0]), gaps])

@@ -84,7 +84,7 @@ def throughput(url: str, frames: Sequence[Sample], patches: Sequence[Sample]) ->
     load(f"{url}/detect", frames, 4, 8)
     load(f"{url}/classify", patches, 16, 48)
     return {
-        "Frames, 16 clients": figures(load(f"{url}/detect", frames, 16, 3 * len(frames))),
+        "Frames, 16 clients": figures(load(f"{url}/detect", frames, 16, 2 * len(frames))),
         "Frames, 1 client": figures(load(f"{url}/detect", frames, 1, len(frames))),
         "Patches, 16 clients": figures(load(f"{url}/classify", patches, 16, 800)),
         "Patches, 1 client": figures(load(f"{url}/classify", patches, 1, 100)),
@@ -114,12 +114,12 @@ def endurance(
     }
     row["gib"] = [gib()]
     for _ in range(4):
-        figures(load(f"{url}/detect", frames, 16, 100) + load(f"{url}/classify", patches, 16, 400))
+        figures(load(f"{url}/detect", frames, 16, 50) + load(f"{url}/classify", patches, 16, 450))
         row["gib"].append(gib())
     right = {index: body for index, *_, body in load(f"{url}/detect", frames[:8], 4, 8)}
     for half in "segmentation", "classification", "ingress":
         victim = next(p for p in server.children(True) if f"mitoray:{half}" in "".join(p.cmdline()))
-        answers = load(f"{url}/detect", frames[:8], 4, 80, victim.kill)
+        answers = load(f"{url}/detect", frames[:8], 4, 50, victim.kill)
         good = [answer for answer in answers if answer[1] == 200]
         row[half] = {
             "gap": max(b[3] - a[3] for a, b in itertools.pairwise(good)),

@@ -116,8 +116,8 @@ def _margins_now(pipeline: Pipeline, rows: Rows, looks: Looks) -> np.ndarray:
     manifest, margins = pipeline.manifest, []
     for index, (found, look) in enumerate(zip(rows.found, looks, strict=True)):
         chances = pipeline.allowing(sigmoid(rows.logits[rows.images == index]), look)
-        if manifest.segmenter and not rows.samples[0].is_patch:
-            chances[found.logits <= manifest.segmenter.candidate_logit] = 0
+        if not rows.samples[0].is_patch:
+            chances[found.logits <= pipeline.cut(look)] = 0
         margins.append(chances - manifest.decision.threshold)
     return np.concatenate(margins)
 
@@ -133,7 +133,9 @@ def _check_free(folder: Path, source: Path) -> None:
 
 def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, float | None]:
     """With each field's look, and the candidates' cut, which is lowered if this lab scores low."""
-    surveyor = None if samples[0].is_patch else replace(pipeline.surveyor, cut=LOWEST_LOGIT)
+    surveyor = (
+        None if samples[0].is_patch else replace(pipeline.surveyor, cut=lambda _: LOWEST_LOGIT)
+    )
 
     def propose(sample: Sample) -> tuple[Cells, np.ndarray | None]:
         if surveyor is None:
@@ -142,7 +144,7 @@ def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, f
         most = 50 + 10 * CANDIDATES_PER_MITOSIS * len(sample.mitoses_um)
         ranks = np.argsort(np.argsort(-survey.cells.logits))
         return survey.cells[
-            (ranks < most) | (survey.cells.logits > pipeline.surveyor.cut)
+            (ranks < most) | (survey.cells.logits > pipeline.cut(survey.look))
         ], survey.look
 
     groups, looks = zip(
@@ -152,7 +154,7 @@ def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, f
     if surveyor:
         logits = np.sort(np.concatenate([cells.logits for cells in groups]))[::-1]
         wanted = CANDIDATES_PER_MITOSIS * sum(len(sample.mitoses_um) for sample in samples)
-        cut = min(pipeline.surveyor.cut, float(logits[wanted:].max(initial=LOWEST_LOGIT)))
+        cut = min(*map(pipeline.cut, looks), float(logits[wanted:].max(initial=LOWEST_LOGIT)))
         groups = tuple(cells[cells.logits > cut] for cells in groups)
     cells = Cells.joined(groups)
     features, decision = pipeline.embedder.embed(cells.patches), pipeline.manifest.decision

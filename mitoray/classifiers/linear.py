@@ -41,4 +41,10 @@ class LinearLearner:
 
 def linear_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
     arrays = safetensors.numpy.load(model)
-    return lambda rows: standardised(arrays, roots(rows)) @ arrays["weights"] + arrays["bias"]
+
+    def score(rows: np.ndarray) -> np.ndarray:
+        # `@` would wake BLAS's threads, which then spin on the networks' cores.
+        products = np.einsum("rc,c", standardised(arrays, roots(rows)), arrays["weights"])
+        return np.asarray(products + arrays["bias"])
+
+    return score

@@ -75,18 +75,12 @@ class ClassifierSettings(Settings):
     name: Literal["xgboost", "dbn", "ensemble"] = "xgboost"
     segmenter_weight: float = Field(1.0, ge=0)
     copies: int = Field(1, ge=0, le=16)
-    extra_weight: float = Field(0.5, ge=0)
     xgboost: XGBoostParameters = XGBoostParameters()
     dbn: DBNParameters = DBNParameters()
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
         return ("xgboost", "dbn") if self.name == "ensemble" else (self.name,)
-
-    @property
-    def identity(self) -> dict[str, object]:
-        """Without `extra_weight` when it is off, so that a run from before it keeps its keys."""
-        return self.model_dump(exclude=None if self.extra_weight else {"extra_weight"})
 
     def untuned(self, kind: Kind) -> Parameters:
         return (self.xgboost if kind == "xgboost" else self.dbn).model_dump()

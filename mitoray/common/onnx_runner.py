@@ -1,11 +1,14 @@
 """A network as a function on arrays, run by ONNX Runtime on the CPU."""
 
 import os
+import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from mitoray.common.device import cpu_count
+from mitoray.common.threads import this_thread
 
 Runner = Callable[[np.ndarray], np.ndarray]
 """Takes RGB pixels, uint8 of shape (n, height, width, 3), and gives float32."""
@@ -18,14 +21,24 @@ def onnx_runner(graph: bytes) -> Runner:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cpu_count()
-    # Two networks take turns on the same cores, so an idle one must not spin.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    sessions: dict[int, Any] = {}
+    opening = threading.Lock()
+
+    def session() -> Any:
+        threads = 1 if this_thread.crowded else cpu_count()
+        with opening:
+            if threads not in sessions:
+                options = onnxruntime.SessionOptions()
+                options.intra_op_num_threads = threads
+                # Two networks take turns on the same cores, so an idle one must not spin.
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+                options.log_severity_level = 3
+                cpu = ["CPUExecutionProvider"]
+                sessions[threads] = onnxruntime.InferenceSession(graph, options, providers=cpu)
+        return sessions[threads]
 
     def run(pixels: np.ndarray) -> np.ndarray:
-        return np.asarray(session.run(None, {"pixels": np.ascontiguousarray(pixels)})[0])
+        return np.asarray(session().run(None, {"pixels": np.ascontiguousarray(pixels)})[0])
 
+    session()  # a damaged graph shows now
     return run

@@ -1,8 +1,11 @@
 """Work spread over this process's cores. Decoders and networks release the interpreter."""
 
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+import cv2
 
 from mitoray.common.device import best_device, cpu_count
 
@@ -10,6 +13,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 MOST_THREADS = {"cpu": 6, "cuda": 16}
 """Each holds a tile in memory. On a CPU, the networks' own threads fill any further cores."""
+
+
+class _Neighbours(threading.local):
+    crowded = False
+    """Other threads are filling the cores, so this one's networks should start none."""
+
+
+this_thread = _Neighbours()
 
 
 def thread_count() -> int:
@@ -28,8 +39,13 @@ def in_threads(
     if threads < 2:
         yield from map(job, items)
         return
-    pool = ThreadPoolExecutor(threads)
+    crowded, before = threads == cpu_count(), cv2.getNumThreads()
+    pool = ThreadPoolExecutor(
+        threads, initializer=setattr, initargs=(this_thread, "crowded", crowded)
+    )
+    cv2.setNumThreads(1)
     try:
         yield from pool.map(job, items)
     finally:
         pool.shutdown(cancel_futures=True)
+        cv2.setNumThreads(before)

@@ -13,22 +13,17 @@ from mitoray.data.stain import restain
 
 @dataclass(frozen=True)
 class View:
-    """Copy 0 is the image itself. The others are restained, transposed and slightly zoomed.
-
-    `with_rival` asks for a patch's likeliest other cell too.
-    """
+    """Copy 0 is the image itself. The others are restained, transposed and slightly zoomed."""
 
     sample: Sample
     copy: int = 0
     seed: int = 0
-    with_rival: bool = False
 
     @property
     def identity(self) -> object:
         """What the pixels depend on. Labels are no part of it."""
         variation = (self.copy, self.seed) if self.copy else None
-        kinds = ["with rival"] * self.with_rival
-        return self.sample.digest, self.sample.mpp, self.sample.is_patch, variation, *kinds
+        return self.sample.digest, self.sample.mpp, self.sample.is_patch, variation
 
     def read(self) -> Image:
         path = self.sample.path

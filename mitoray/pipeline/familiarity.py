@@ -69,7 +69,7 @@ def offsets(homes: Sequence[Home], features: np.ndarray) -> np.ndarray:
     result, rows = np.empty((len(features), len(homes), SKETCH), np.float32), roots(features)
     for index, home in enumerate(homes if len(features) else ()):
         mean, spread = np.array([home.features, home.features_spread], np.float32)
-        result[:, index] = (rows - mean) / spread @ _projection(len(mean))
+        result[:, index] = np.einsum("rc,cs", (rows - mean) / spread, _projection(len(mean)))
     return result
 
 

@@ -12,7 +12,6 @@ from mitoray.classifiers.learners import Scorer, load_scorer
 from mitoray.common.device import best_device
 from mitoray.common.errors import UsageError
 from mitoray.common.storage import reachable
-from mitoray.common.threads import in_threads
 from mitoray.data.images import Image, check_patch_size
 from mitoray.data.rasters import Raster
 from mitoray.data.reading import FIELD, ImageSource, name_of, open_raster
@@ -29,6 +28,7 @@ from mitoray.pipeline.survey import Survey, Surveyor
 from mitoray.segment.candidates import Candidates, Segmenter
 
 PATCHES_AT_ONCE = 32
+FOREIGN_CUT = 2.0
 
 
 class Pipeline:
@@ -80,7 +80,8 @@ class Pipeline:
         return [load_scorer(m.kind, self.bundle.read(m.file), threads=1) for m in members]
 
     def opened(self, parts: Sequence[str] = ("embedder", "scorers", "segmenter")) -> "Pipeline":
-        list(in_threads(self.__getattribute__, parts))
+        for part in parts:
+            getattr(self, part)
         return self
 
     def require_segmenter(self) -> None:
@@ -93,9 +94,13 @@ class Pipeline:
     @property
     def surveyor(self) -> Surveyor:
         self.require_segmenter()
-        assert self.segmenter and self.manifest.segmenter
-        cut = self.manifest.segmenter.candidate_logit
-        return Surveyor(self.segmenter, cut, self.manifest.backbone.shape)
+        assert self.segmenter
+        return Surveyor(self.segmenter, self.cut, self.manifest.backbone.shape)
+
+    def cut(self, look: np.ndarray | None) -> float:
+        """The segmenter's logit from which a peak is judged. It is lower in another lab's hues."""
+        own = self.manifest.segmenter.candidate_logit if self.manifest.segmenter else -np.inf
+        return own - FOREIGN_CUT * familiarity.allowance(self.manifest.homes, look)
 
     def search(self, raster: Raster, roi: Any = None, label: str | None = None) -> Survey:
         """Both halves, tile by tile. `roi` is a file of outlines."""

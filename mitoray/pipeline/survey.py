@@ -52,7 +52,7 @@ class Surveyor:
     """`then` takes each tile's cells at once, so that their patches need not be kept."""
 
     segmenter: Segmenter
-    cut: float
+    cut: Callable[[np.ndarray], float]  # from a tile's look
     patch: BackboneShape
     then: Callable[[Cells], Cells] = lambda cells: cells
 
@@ -79,14 +79,14 @@ class Surveyor:
         shape, patch = self.segmenter.shape, self.patch
         image, origin_um = raster.region(tile.read_um, min(shape.mpp, patch.mpp))
         reduced = image.at(shape.mpp)
-        logits = self.segmenter.logit_map(reduced)
-        found = self.segmenter.peaks_of(logits, image, self.cut)
         low_um, high_um = tile.core_um - origin_um
-        inside = (found.points_um >= low_um - SEAM_UM) & (found.points_um <= high_um + SEAM_UM)
-        found = found[inside.all(axis=1)]
         core = reduced.part(low_um, high_um)
         picture = core.at(CELL_UM).pixels
         tissue = is_tissue(picture)
+        look, logits = look_of(core, tissue), self.segmenter.logit_map(reduced)
+        found = self.segmenter.peaks_of(logits, image, self.cut(look))
+        inside = (found.points_um >= low_um - SEAM_UM) & (found.points_um <= high_um + SEAM_UM)
+        found = found[inside.all(axis=1)]
         cells_across = np.array(tissue.shape[::-1])
         cell_um = (high_um - low_um) / cells_across
         at = ((found.points_um - low_um) / cell_um).astype(int).clip(0, cells_across - 1)
@@ -101,7 +101,7 @@ class Surveyor:
         patches = image.patches(found.points_um, patch.patch_px, patch.mpp)
         cells = Cells.of(found, radii_um(logits, shape.cell_um, found), patches)
         cells = self.then(replace(cells, points_um=origin_um + found.points_um))
-        return _Sight(cells, picture, tissue, look_of(core, tissue))
+        return _Sight(cells, picture, tissue, look)
 
     def _nothing(self) -> Cells:
         none, side = Candidates(as_points(), np.empty(0, np.float32)), self.patch.patch_px

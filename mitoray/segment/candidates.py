@@ -14,7 +14,7 @@ from mitoray.geometry.points import as_points, thin
 from mitoray.geometry.tiling import spans
 from mitoray.segment.settings import STRIDE_PX, SegmenterShape
 
-SPACING_UM, RIVAL_UM = 6.0, 9.0
+SPACING_UM = 6.0
 LOWEST_LOGIT = -9.0
 EMPTY_LOGIT = -20.0
 TILE_PX = 1056  # a multiple of every segmenter's grid
@@ -76,15 +76,6 @@ class Segmenter:
         middle, reach = logits.shape[1] // 2, max(1, round(4 / shape.cell_um))
         centre = slice(middle - reach, middle + reach)
         return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
-
-    def centre_and_rival(self, patch: Image) -> Candidates:
-        """The cell in the middle, and the strongest peak that is clear of it and of the edges."""
-        middle_um, found = patch.size_um / 2, self.candidates(patch, LOWEST_LOGIT)
-        offsets = np.abs(found.points_um - middle_um)
-        clear = (np.hypot(*offsets.T) > RIVAL_UM) & (offsets < middle_um - 3).all(axis=1)
-        rival = found[np.flatnonzero(clear)[:1]]
-        logits = np.r_[self.centre_logits([patch]), rival.logits]
-        return Candidates(np.vstack([middle_um, rival.points_um]), logits)
 
 
 def peaks(logits: np.ndarray, cell_um: float, cut: float) -> Candidates:

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cv2
@@ -18,7 +19,7 @@ from ray import serve
 from mitoray.cluster.embedded import come_home
 from mitoray.common.device import cpu_count, reserve
 from mitoray.common.errors import MitorayError, TooLargeError
-from mitoray.common.threads import chunks, thread_count
+from mitoray.common.threads import chunks, this_thread, thread_count
 from mitoray.data.reading import FIELD, open_raster, read_image
 from mitoray.pipeline import results
 from mitoray.pipeline.cells import Cells
@@ -63,7 +64,8 @@ class _Half:
         enter_replica()
         assigned = ray.get_runtime_context().get_assigned_resources()
         reserve(int(assigned.get("CPU", 0)) or cpu_count(), assigned.get("GPU", 0) > 0)
-        cv2.setNumThreads(cpu_count())
+        cv2.setNumThreads(1)
+        self.in_hand = 0
         self.pipelines: OrderedDict[str, Pipeline] = OrderedDict()
         self.opening, self.threads = asyncio.Lock(), ThreadPoolExecutor(thread_count())
 
@@ -78,10 +80,21 @@ class _Half:
         while len(self.pipelines) > MODELS_KEPT:
             self.pipelines.popitem(last=False)
 
-    async def _run(self, release: Release, job: Callable[[Pipeline], Any]) -> Any:
+    async def _run(
+        self, release: Release, job: Callable[[Pipeline], Any], requests: int = 1
+    ) -> Any:
         await self.open(release)
         pipeline = self.pipelines[release.model]
-        return await asyncio.wrap_future(self.threads.submit(_or_fault, job, pipeline))
+
+        def work() -> Any:
+            this_thread.crowded = min(self.in_hand, thread_count()) >= cpu_count()
+            return _or_fault(job, pipeline)
+
+        self.in_hand += requests
+        try:
+            return await asyncio.wrap_future(self.threads.submit(work))
+        finally:
+            self.in_hand -= requests
 
 
 def _or_fault(job: Callable[..., Any], *arguments: Any) -> Any:
@@ -140,7 +153,7 @@ class Classification(_Half):
         answers = list(groups)
         for indices in by_model.values():
             own = [groups[index] for index in indices]
-            parts = await self._run(releases[indices[0]], lambda p, own=own: _judged(p, own))  # type: ignore[misc]
+            parts = await self._run(releases[indices[0]], partial(_judged, groups=own), len(own))
             for index, part in zip(indices, parts, strict=True):
                 answers[index] = part
         return answers
@@ -156,7 +169,7 @@ class Classification(_Half):
                 for part in proposed
             ]
 
-        return await self._run(release, job)
+        return await self._run(release, job, len(requests))
 
 
 def _centres(pipeline: Pipeline, uploads: list[Upload]) -> Cells:

@@ -43,9 +43,7 @@ class _Look:
         if peaks is None:
             assert self.segmenter
             segmenter = Segmenter(self.segmenter.runner, self.segmenter.notes.shape)
-            if view.with_rival:
-                peaks = segmenter.centre_and_rival(image)
-            elif view.sample.is_patch:
+            if view.sample.is_patch:
                 peaks = centre_candidates([image], segmenter)
             else:
                 peaks = segmenter.candidates(image, LOWEST_LOGIT)

@@ -80,11 +80,11 @@ def _report(run: Run, extractor: Extractor, journal: Journal, bundle: Bundle) ->
     plan, manifest, assessment = extractor.plan, bundle.manifest, None
     if plan.test.samples:
         pipeline, views = Pipeline(bundle), [View(sample) for sample in plan.test.samples]
-        floor, answers = manifest.segmenter.candidate_logit if manifest.segmenter else 0, []
+        answers = []
         for sample, found, features in extractor.features(views, "Scoring held-out images"):
-            kept = (found.logits > floor) | sample.is_patch
-            chances = pipeline.score(features[kept], found.logits[kept])
             look = None if sample.is_patch else extractor.looks.get(sample.digest)
+            kept = (found.logits > pipeline.cut(look)) | sample.is_patch
+            chances = pipeline.score(features[kept], found.logits[kept])
             answers.append((sample, found[kept], pipeline.allowing(chances, look)))
         assessment = assess(answers, manifest)
         path = quality_path(run, manifest, plan)

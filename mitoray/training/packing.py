@@ -16,7 +16,6 @@ from mitoray.training.extraction import Extractor
 from mitoray.training.objective import Objective
 from mitoray.training.run import Run
 from mitoray.training.selection import Choice, Part
-from mitoray.training.study import Study
 
 LIBRARIES = ("mitoray", "torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
 CURVES = TypeAdapter(dict[str, Curve])
@@ -30,17 +29,6 @@ def _fitted(objective: Objective, part: Part) -> tuple[bytes, Curve | None]:
     recorder = CurveRecorder("Accuracy")
     model = objective.fit(part.kind, part.parameters, curve=recorder)
     return model, recorder.curve() if recorder.values else None
-
-
-def _homes(extractor: Extractor, study: Study) -> list[Home]:
-    """One for the examples, and one for any extra mitoses."""
-    homes = []
-    for extra in False, True:
-        own = (view.sample for view in extractor.plan.views if view.with_rival == extra)
-        looks = [extractor.looks[s.digest] for s in own if s.digest in extractor.looks]
-        if len(features := study.features[study.extra == extra]):
-            homes.append(Home.of(looks, features))
-    return homes
 
 
 def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
@@ -75,8 +63,9 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
                 share=part.share,
             )
         )
+    looks = [extractor.looks[s.digest] for s in plan.examples if s.digest in extractor.looks]
     manifest = Manifest(
-        homes=_homes(extractor, study),
+        homes=[Home.of(looks, study.features)],
         positive=plan.training.positive,
         segmenter=segmenter,
         backbone=BackbonePart(shape=backbone.shape, files=backbone.files),

@@ -11,7 +11,6 @@ from mitoray.data.dataset import check_shared_mpp, read_dataset
 from mitoray.data.records import Dataset, Sample
 from mitoray.data.splits import spare_cases
 from mitoray.data.synthetic import is_synthetic
-from mitoray.data.views import View
 from mitoray.evaluation.assessment import check_comparable
 from mitoray.training.config import Config, Values, resolve
 from mitoray.training.folds import Folds, plan_folds
@@ -36,7 +35,7 @@ class Plan:
 
     @cached_property
     def recipe(self) -> str:
-        settings: Values = {"seed": self.config.seed, "classifier": self.config.classifier.identity}
+        settings = self.config.model_dump(include={"seed", "classifier"})
         settings["search"] = self.config.search.identity
         samples = self.training.identity
         per_mitosis = self.config.segmenter.candidates_per_mitosis
@@ -44,25 +43,14 @@ class Plan:
 
     @cached_property
     def examples(self) -> list[Sample]:
-        """What the classifier learns from in full: all but extra patches of one class."""
+        """The images that the classifier learns from.
+
+        Extra patches of one class serve the segmenter alone: the classifier would learn to
+        recognise their scanner, not their class.
+        """
         patches = [sample for sample in self.training.samples if sample.is_patch]
         both_classes = len({len(patch.mitoses_um) for patch in patches}) == 2
         return list(self.training.samples) if both_classes else self.training.fields
-
-    @cached_property
-    def views(self) -> list[View]:
-        """Those of the examples, then the extra mitoses.
-
-        Each of these brings its likeliest neighbour as a negative. Otherwise the classifier would
-        learn to recognise their scanner, not their class.
-        """
-        settings, seed = self.config.classifier, self.config.seed
-        copies = range(1 + settings.copies)
-        views = [View(sample, copy, seed) for sample in self.examples for copy in copies]
-        if settings.extra_weight and len(self.examples) < len(self.training.samples):
-            extras = (s for s in self.training.samples if s.is_patch and len(s.mitoses_um))
-            views += [View(sample, with_rival=True) for sample in extras]
-        return views
 
     @property
     def finetuning_samples(self) -> list[Sample]:

@@ -117,8 +117,6 @@ class Run:
             values = json.loads(read_whole(self.record_path))
             if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
                 raise MitorayError(f"{self.folder}: was made by a newer mitoray. Upgrade mitoray.")
-            if values["format_version"] < 3:
-                values["config"]["classifier"]["extra_weight"] = 0
             return Record.model_validate(values)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise UsageError(

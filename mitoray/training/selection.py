@@ -22,7 +22,7 @@ MEMORISED_LOGIT = 2.0
 Its scores for other cells do not move. Unless this is taken off, any search trusts it too far.
 """
 
-FLOOR_SHARE, HIGHEST_FLOOR = 0.01, -1.5
+FLOOR_SHARE, HIGHEST_FLOOR = 0.1, -1.0
 TRIALS_PER_AVERAGED = 4
 LINEAR: Parameters = {"penalty": 300.0, **PLAIN_ROWS}
 LINEAR_SHARES = (0.0, 0.25, 0.5, 0.75)
@@ -61,7 +61,7 @@ class Choice:
         return Decision(slope=slope, intercept=intercept, threshold=threshold)
 
     def floor_logit(self) -> float:
-        """Below this logit of the segmenter's, a candidate all but never reaches the threshold."""
+        """Below this logit of the segmenter's, a candidate rarely reaches the threshold."""
         study, decision = self.study, self.decision()
         rows = np.concatenate([fold.predicted for fold in study.folds])
         called = rows[probability(self._fused(study.prior), decision)[rows] >= decision.threshold]

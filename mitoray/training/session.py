@@ -9,6 +9,7 @@ from mitoray.classifiers.settings import ClassifierSettings, Kind, Parameters
 from mitoray.cluster.workers import Workers
 from mitoray.common.errors import MitorayError
 from mitoray.common.progress import notice
+from mitoray.data.views import View
 from mitoray.pipeline.manifest import Manifest
 from mitoray.search.settings import SearchSettings
 from mitoray.search.trials import UNTUNED, Trial
@@ -26,10 +27,12 @@ IN_FLIGHT_SHARE = 0.25
 
 
 def read_study(extractor: Extractor) -> Study:
-    plan = extractor.plan
+    plan, config = extractor.plan, extractor.plan.config
+    copies = range(1 + config.classifier.copies)
+    views = [View(sample, copy, config.seed) for sample in plan.examples for copy in copies]
     networks = [stored.identity for stored in (extractor.segmenter, extractor.backbone) if stored]
     sources = networks, extractor.cut
-    return build_study(extractor.features(plan.views), plan, sources, extractor.backbone.notes)
+    return build_study(extractor.features(views), plan, sources, extractor.backbone.notes)
 
 
 def search_on_ray(

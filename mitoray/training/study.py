@@ -48,8 +48,6 @@ class Study:
     segmenter_weight: float
     patches_only: bool
     seed: int
-    extra: np.ndarray  # the rows of extra mitoses, and of their neighbours
-    extra_weight: float
 
     def columns(self, parameters: Parameters) -> Columns:
         return self.layout.columns(parameters["layer"], parameters["pool_um"])
@@ -57,14 +55,10 @@ class Study:
     def weights(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
         """With a mean of 1. At a `case_balance` of 1, large cases count about equally."""
         labels = self.labels[rows]
-        own = ~self.extra[rows]
         groups = 2 * self.cases[rows] + labels
         weights = (np.bincount(groups)[groups] + FEW_ROWS) ** -float(parameters["case_balance"])
-        for side in labels, ~labels:
-            weights[side & own] /= weights[side & own].mean()
-        share = self.extra_weight * np.sum(labels & own) / max(1, np.sum(labels & ~own))
-        weights[~own] = min(1, share)
-        weights[labels] *= float(parameters["positive_weight"])
+        weights[labels] *= float(parameters["positive_weight"]) / weights[labels].mean()
+        weights[~labels] /= weights[~labels].mean()
         return np.asarray(weights / weights.mean())
 
     def ranking(self, scores: np.ndarray, folds: Sequence[Fold]) -> Ranking:
@@ -119,9 +113,7 @@ def build_study(
     config = plan.config
     weight = 0 if patches_only else config.classifier.segmenter_weight
     groups = [sorted(group) for group in plan.folds.groups]
-    content: list[object] = [(sample.key, sample.case) for sample in samples]
-    extra = np.repeat([view.with_rival for view in plan.views], sizes)
-    content += [config.classifier.extra_weight] * bool(extra.any())
+    content = [(sample.key, sample.case) for sample in samples]
     table, layout = np.concatenate([part for part in features if len(part)]), Layout()
     if backbone.channels and (shape := backbone.shape).layers:
         layout = Layout(shape.layers, backbone.channels, shape.pool_um, table.shape[1])
@@ -137,6 +129,4 @@ def build_study(
         segmenter_weight=weight,
         patches_only=patches_only,
         seed=config.seed,
-        extra=extra,
-        extra_weight=config.classifier.extra_weight,
     )

@@ -159,5 +159,4 @@ def test_training_and_evaluation_read_regions_of_slides(run, tissue, slide, tmp_
     ) and scores.f1 > 0.7
     extra = write_patches(tmp_path / "extra", [0], ["mitosis"])
     mitoray.train([data, extra], out=tmp_path / "run", set=QUICK | {"segmenter.steps": 60})
-    assert len(mitoray.load(tmp_path / "run").manifest.homes) == 2
     assert mitoray.evaluate(tmp_path / "run", data).seen_in_training == 2

@@ -40,11 +40,9 @@ def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, uns
     words += ["--searcher=ahba", "--trials=10"]
     kept = {}
     for pattern, count in [
-        (r"run\.json", 1),
         ("/segmenter/", 2),
         ("/features/", 3),  # candidates
         ("/backbone/", 3),
-        ("/features/", 9),
         (r"trial-\d+\.json", 6),
         ("/bundle/", 3),
         (r"report\.html", 1),

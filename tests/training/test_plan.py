@@ -35,11 +35,10 @@ def test_test_data_may_share_no_case_or_image_with_training(fields, tmp_path):
         plan(fields, test=tmp_path, mpp=0.25)
 
 
-def test_extra_mitoses_come_once_and_with_a_rival(fields, patches, tmp_path):
+def test_patches_of_one_class_train_only_the_segmenter(fields, patches, tmp_path):
     assert len(plan(fields, patches).examples) == 12 + 84
     made = plan(fields, write_patches(tmp_path, [0], ["mitosis"]))
     assert (len(made.training.samples), len(made.examples)) == (18, 12)
-    assert [view.with_rival for view in made.views] == [False] * 24 + [True] * 6
     with pytest.raises(MitorayError, match="positive patches only"):
         plan(tmp_path)
 

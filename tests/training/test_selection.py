@@ -60,13 +60,6 @@ def test_weights_shift_between_cases_and_classes_as_asked(study, positive, balan
     assert (np.diff(weights[~labels][np.argsort(sizes)]) <= 1e-12).all()
 
 
-def test_extra_mitoses_weigh_their_share_however_many_they_are(study):
-    extra = np.arange(len(study.labels)) % 4 > 0
-    weights = replace(study, extra=extra).weights(slice(None), PLAIN_ROWS | {"case_balance": 0.7})
-    own, added = (weights[study.labels & part].sum() for part in (~extra, extra))
-    assert added == pytest.approx(0.5 * own)
-
-
 @pytest.mark.parametrize("kind", ["xgboost", "dbn"])
 def test_a_trial_leaves_nothing_behind_in_the_folds_that_it_shares(study, kind):
     objective, plain = Objective(study), untuned(ClassifierSettings(), kind)
