@@ -17,6 +17,7 @@ from mitoray.pipeline.bundle import open_bundle
 from mitoray.pipeline.networks import open_in_torch
 from mitoray.pipeline.pipeline import Pipeline
 from mitoray.segment.candidates import Segmenter
+from mitoray.segment.referee import Referee
 from mitoray.training.extraction import HIGHEST_CUT
 
 
@@ -47,10 +48,12 @@ def eager_pipeline(model: Path, every_candidate: bool = False) -> Pipeline:
     pipeline = Pipeline(bundle)
     for name, kind, part in (
         ("segmenter", Segmenter, bundle.manifest.segmenter),
+        ("referee", Referee, bundle.manifest.referee),
         ("embedder", Embedder, bundle.manifest.backbone),
     ):
-        run = open_in_torch(part.shape, bundle.read(part.files.safetensors), "cpu")
-        setattr(pipeline, name, kind(run, part.shape))
+        if part:
+            run = open_in_torch(part.shape, bundle.read(part.files.safetensors), "cpu")
+            setattr(pipeline, name, kind(run, part.shape))
     return pipeline
 
 

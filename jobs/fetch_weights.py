@@ -15,7 +15,8 @@ def main() -> None:
     parser.add_argument("--preset", nargs="+", choices=PRESETS, default=["default"])
     args = parser.parse_args()
     configs = [resolve({"preset": preset}) for preset in args.preset]
-    for name in sorted({n for c in configs for n in (c.segmenter.encoder, c.backbone.name)}):
+    names = [(c.segmenter.encoder, c.referee.encoder, c.backbone.name) for c in configs]
+    for name in sorted(set().union(*names)):
         repository = timm.get_pretrained_cfg(name).hf_hub_id
         print(hf_hub_download(repository, "model.safetensors", cache_dir=args.folder))
 

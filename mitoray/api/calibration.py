@@ -158,7 +158,7 @@ def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, f
         groups = tuple(cells[cells.logits > cut] for cells in groups)
     cells = Cells.joined(groups)
     features, decision = pipeline.embedder.embed(cells.patches), pipeline.manifest.decision
-    scores = pipeline.fused(features, cells.logits) if len(cells) else np.empty(0)
+    scores = pipeline.fused(features, cells.logits, pipeline.verdicts(cells))
     found = [own.candidates for own in groups]
     rows = Rows(samples, found, features, decision.slope * scores + decision.intercept)
     return rows, looks, cut
@@ -181,7 +181,15 @@ def _refitted(
         cut = segmenter.candidate_logit if cut is None else cut
         changes = {"weight": segmenter.weight / dilution, "candidate_logit": cut}
         segmenter = segmenter.model_copy(update=changes)
+    referee = manifest.referee
+    if referee:
+        referee = referee.model_copy(update={"weight": referee.weight / dilution})
     decision = Decision(slope=slope * dilution, intercept=intercept, threshold=fit.threshold)
     return manifest.model_copy(
-        update={"members": members, "segmenter": segmenter, "decision": decision}
+        update={
+            "members": members,
+            "segmenter": segmenter,
+            "referee": referee,
+            "decision": decision,
+        }
     )

@@ -80,6 +80,7 @@ def _projection(width: int) -> np.ndarray:
 
 def doubts(homes: Sequence[Home], look: np.ndarray | None, cells: np.ndarray) -> list[str]:
     """Nothing, or one note that says what is unlike the training data. `cells` are offsets."""
+    cells = cells[np.isfinite(cells).all(axis=tuple(range(1, cells.ndim)))]
     unlike, count = [], len(cells)
     if homes and min(home.gaps(look).max() for home in homes) > FAR_LOOK:
         unlike.append("its colours")

@@ -9,7 +9,7 @@ from mitoray.common.files import key_of
 from mitoray.features.columns import Columns
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.familiarity import Home
-from mitoray.segment.settings import SegmenterShape
+from mitoray.segment.settings import RefereeShape, SegmenterShape
 
 FORMAT_VERSION = 3
 
@@ -29,6 +29,12 @@ class SegmenterPart(BaseModel, frozen=True):
     files: NetworkFiles
     candidate_logit: float
     alone_logit: float  # its own threshold, for the comparison without a classifier
+    weight: float
+
+
+class RefereePart(BaseModel, frozen=True):
+    shape: RefereeShape
+    files: NetworkFiles
     weight: float
 
 
@@ -72,6 +78,7 @@ class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     positive: tuple[str, ...]
     segmenter: SegmenterPart | None
+    referee: RefereePart | None = None
     backbone: BackbonePart
     members: list[Member]
     decision: Decision
@@ -80,7 +87,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def files(self) -> list[str]:
-        networks = [part.files for part in (self.segmenter, self.backbone) if part]
+        networks = [part.files for part in (self.segmenter, self.referee, self.backbone) if part]
         names = [name for files in networks for name in (files.onnx, files.safetensors)]
         return names + [member.file for member in self.members]
 

@@ -26,9 +26,11 @@ from mitoray.pipeline.results import Classification, Detections, Segmentation
 from mitoray.pipeline.scoring import fused, probability
 from mitoray.pipeline.survey import Survey, Surveyor
 from mitoray.segment.candidates import Candidates, Segmenter
+from mitoray.segment.referee import REJECTED_LOGIT, Referee
 
 PATCHES_AT_ONCE = 32
 FOREIGN_CUT = 2.0
+PARTS = ("embedder", "scorers", "segmenter", "referee")
 
 
 class Pipeline:
@@ -69,6 +71,14 @@ class Pipeline:
         return Segmenter(run, part.shape)
 
     @cached_property
+    def referee(self) -> Referee | None:
+        part = self.manifest.referee
+        if part is None:
+            return None
+        run = open_network(part.shape, part.files, self.bundle.read, best_device())
+        return Referee(run, part.shape)
+
+    @cached_property
     def embedder(self) -> Embedder:
         part = self.manifest.backbone
         run = open_network(part.shape, part.files, self.bundle.read, best_device())
@@ -79,7 +89,7 @@ class Pipeline:
         members = self.manifest.members
         return [load_scorer(m.kind, self.bundle.read(m.file), threads=1) for m in members]
 
-    def opened(self, parts: Sequence[str] = ("embedder", "scorers", "segmenter")) -> "Pipeline":
+    def opened(self, parts: Sequence[str] = PARTS) -> "Pipeline":
         for part in parts:
             getattr(self, part)
         return self
@@ -128,21 +138,40 @@ class Pipeline:
         return Cells.of(found, np.empty((len(found), 0)), np.stack(cut))
 
     def judge(self, cells: Cells) -> Cells:
-        """The second half."""
-        features = self.embedder.embed(cells.patches)
-        offsets = familiarity.offsets(self.manifest.homes, features)
-        return cells.judged(self.score(features, cells.logits), offsets)
+        """The second half. What the referee rejects is spared the backbone, and has no offsets."""
+        verdicts = self.verdicts(cells)
+        wanted = np.ones(len(cells), bool) if verdicts is None else verdicts > REJECTED_LOGIT
+        features = self.embedder.embed(cells.patches[wanted])
+        known = familiarity.offsets(self.manifest.homes, features)
+        offsets = np.full((len(cells), *known.shape[1:]), np.nan, np.float32)
+        offsets[wanted] = known
+        scores = self.fused(features, cells.logits, verdicts, wanted)
+        return cells.judged(probability(scores, self.manifest.decision), offsets)
 
-    def score(self, features: np.ndarray, segmenter_logits: np.ndarray) -> np.ndarray:
-        if not len(features):
-            return np.empty(0)
-        return probability(self.fused(features, segmenter_logits), self.manifest.decision)
+    def verdicts(self, cells: Cells) -> np.ndarray | None:
+        mpp = self.manifest.backbone.shape.mpp
+        return self.referee.verdicts(cells.patches, mpp) if self.referee else None
 
-    def fused(self, features: np.ndarray, segmenter_logits: np.ndarray) -> np.ndarray:
-        weight = self.manifest.segmenter.weight if self.manifest.segmenter else 0
-        members = self.manifest.members
-        logits = [s(taken(features, m.columns)) for s, m in zip(self.scorers, members, strict=True)]
-        return fused(logits, [member.share for member in members], segmenter_logits, weight)
+    def score(
+        self, features: np.ndarray, segmenter_logits: np.ndarray, verdicts: np.ndarray | None = None
+    ) -> np.ndarray:
+        return probability(self.fused(features, segmenter_logits, verdicts), self.manifest.decision)
+
+    def fused(
+        self,
+        features: np.ndarray,
+        segmenter_logits: np.ndarray,
+        verdicts: np.ndarray | None,
+        rows: np.ndarray | slice = slice(None),
+    ) -> np.ndarray:
+        """`features` are those of `rows`, which hold all that the referee did not reject."""
+        manifest, members = self.manifest, self.manifest.members
+        logits = np.zeros((len(members), len(segmenter_logits)))
+        for own, scorer, member in zip(logits, self.scorers, members, strict=True):
+            own[rows] = scorer(taken(features, member.columns)) if len(features) else 0
+        first, second = (p.weight if p else 0 for p in (manifest.segmenter, manifest.referee))
+        shares = [member.share for member in members]
+        return fused(list(logits), shares, segmenter_logits, first, verdicts, second)
 
     def detections(
         self, survey: Survey, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None

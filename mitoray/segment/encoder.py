@@ -31,10 +31,10 @@ class LocalSqueezeExcite(nn.Module):
         return x * (gate if self.cell == 1 else functional.interpolate(gate, None, self.cell))
 
 
-def build_encoder(name: str, weights: str, shallow: bool) -> TimmUniversalEncoder:
+def build_encoder(name: str, weights: str, shallow: bool, section: str) -> TimmUniversalEncoder:
     """`shallow` stops at the first stage of stride 16, which halves MobileNetV3's time."""
     build = partial(TimmUniversalEncoder, name, depth=4)
-    encoder = with_weights(build, name, weights, "segmenter")
+    encoder = with_weights(build, name, weights, section)
     model = encoder.model
     if stages := getattr(model, "_stage_out_idx", None):
         # The EfficientNet family runs its later stages even when no output needs them.

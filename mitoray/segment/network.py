@@ -8,7 +8,7 @@ from mitoray.common.networks import Normalise
 from mitoray.segment.encoder import build_encoder
 from mitoray.segment.lean import LeanDecoder
 from mitoray.segment.pspnet import PspDecoder
-from mitoray.segment.settings import SegmenterShape
+from mitoray.segment.settings import RefereeShape, SegmenterShape
 from mitoray.segment.unet import UnetDecoder
 
 DECODERS = {"lean": LeanDecoder, "unet": UnetDecoder, "pspnet": PspDecoder}
@@ -18,7 +18,8 @@ PRIOR_LOGIT = -4.0
 class SegmenterNetwork(nn.Module):
     def __init__(self, shape: SegmenterShape, weights: str = "random") -> None:
         super().__init__()
-        self.encoder = build_encoder(shape.encoder, weights, shallow=shape.name == "lean")
+        section = "referee" if isinstance(shape, RefereeShape) else "segmenter"
+        self.encoder = build_encoder(shape.encoder, weights, shape.name == "lean", section)
         expected = self.encoder.model.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
         self.decoder = DECODERS[shape.name](self.encoder.map_channels, shape.channels)

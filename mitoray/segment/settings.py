@@ -1,6 +1,6 @@
-"""How the segmenter is built and trained."""
+"""How the segmenter and its referee are built and trained."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,8 @@ STRIDE_PX = 4
 
 class SegmenterShape(Settings):
     """What it takes to build the network again from its weights."""
+
+    crop_um: ClassVar[int] = 32
 
     name: Literal["lean", "unet", "pspnet"] = "lean"
     encoder: str = Field("mobilenetv3_large_100.ra_in1k", pattern=r"^[\w.]+$")
@@ -34,23 +36,46 @@ class SegmenterShape(Settings):
 
     @property
     def crop_px(self) -> int:
-        """The side of a training crop: 32 µm, rounded up to the grid."""
-        return -(-round(32 / self.mpp) // self.grid_px) * self.grid_px
+        """The side of a training crop, rounded up to the grid."""
+        return -(-round(self.crop_um / self.mpp) // self.grid_px) * self.grid_px
 
 
-class SegmenterSettings(SegmenterShape):
+class RefereeShape(SegmenterShape):
+    crop_um: ClassVar[int] = 16
+
+    name: Literal["lean"] = "lean"
+    encoder: str = Field("resnet18.a1_in1k", pattern=r"^[\w.]+$")
+    mpp: float = Field(0.25, ge=0.2, le=1.1)
+    orientations: Literal[1, 2, 4, 8] = 2
+
+
+class Schooling(SegmenterShape):
+    """What training either network takes."""
+
     weights: str = "pretrained"
     steps: int = Field(2000, ge=1)
     batch_size: int | None = Field(None, ge=2)
     learning_rate: float = Field(2e-3, gt=0)
     stain_jitter: float = Field(1.0, ge=0, le=2)
-    mine_at: tuple[float, ...] = (0.3, 0.6)
-    candidates_per_mitosis: float = Field(8, ge=1)
 
     @property
     def crops_per_step(self) -> int:
         """PSPNet's crops have twice the area, so half as many cost about the same."""
         return self.batch_size or (16 if self.name == "pspnet" else 32)
 
+
+class SegmenterSettings(Schooling):
+    mine_at: tuple[float, ...] = (0.3, 0.6)
+    candidates_per_mitosis: float = Field(8, ge=1)
+
     def shape(self) -> SegmenterShape:
         return SegmenterShape(**self.model_dump(include=set(SegmenterShape.model_fields)))
+
+
+class RefereeSettings(RefereeShape, Schooling):
+    """With no steps there is no referee."""
+
+    steps: int = Field(0, ge=0)
+
+    def shape(self) -> RefereeShape:
+        return RefereeShape(**self.model_dump(include=set(RefereeShape.model_fields)))

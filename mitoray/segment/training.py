@@ -1,8 +1,7 @@
-"""Trains the segmenter, with rounds of hard-negative mining and averaging of its weights."""
+"""Trains the segmenter or its referee, with hard-negative mining and averaging of the weights."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel
@@ -10,32 +9,26 @@ from torch.optim.swa_utils import AveragedModel
 from mitoray.common.curves import Curve, CurveRecorder
 from mitoray.common.networks import descent, mixed_precision, torch_runner
 from mitoray.common.progress import bar
-from mitoray.data.records import Sample
 from mitoray.segment.candidates import Segmenter
 from mitoray.segment.crops import CropSource
 from mitoray.segment.network import SegmenterNetwork
-from mitoray.segment.settings import SegmenterSettings
 
 AVERAGE_EVERY = 10
 """The result is the mean of the weights over the second half of training, at such steps."""
 
 
 def train_segmenter(
-    network: SegmenterNetwork,
-    samples: Sequence[Sample],
-    settings: SegmenterSettings,
-    seed: int,
-    device: str,
+    network: SegmenterNetwork, crops: CropSource, mine_at: Sequence[float], device: str, label: str
 ) -> Curve:
-    crops = CropSource(samples, settings, np.random.default_rng(seed))
+    settings = crops.settings
     segmenter = Segmenter(torch_runner(network, device), settings)
     optimiser = torch.optim.AdamW(
         network.parameters(), settings.learning_rate, weight_decay=0.02, fused=True
     )
     descend = descent(optimiser, settings.steps, device)
-    mining_steps = {round(share * settings.steps) for share in settings.mine_at}
+    mining_steps = {round(share * settings.steps) for share in mine_at}
     recorder, average = CurveRecorder("Dice"), AveragedModel(network, use_buffers=True)
-    for step in bar("Training the segmenter", items=range(settings.steps)):
+    for step in bar(label, items=range(settings.steps)):
         if step in mining_steps:
             crops.mine(segmenter)
         pixels, targets, known = (torch.from_numpy(array).to(device) for array in crops.batch())

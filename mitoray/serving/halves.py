@@ -23,7 +23,7 @@ from mitoray.common.threads import chunks, this_thread, thread_count
 from mitoray.data.reading import FIELD, open_raster, read_image
 from mitoray.pipeline import results
 from mitoray.pipeline.cells import Cells
-from mitoray.pipeline.pipeline import PATCHES_AT_ONCE, Pipeline, read_patch
+from mitoray.pipeline.pipeline import PARTS, PATCHES_AT_ONCE, Pipeline, read_patch
 from mitoray.pipeline.survey import Survey
 
 MODELS_KEPT = 2
@@ -143,7 +143,7 @@ def _surveyed(pipeline: Pipeline, upload: Upload) -> Survey:
 class Classification(_Half):
     """Judges candidates and patches, those of many requests in one batch."""
 
-    PARTS = ("embedder", "scorers", "segmenter")
+    PARTS = PARTS
 
     @serve.batch(max_batch_size=8, batch_wait_timeout_s=0, max_concurrent_batches=2)
     async def judge(self, releases: list[Release], groups: list[Cells]) -> list[Cells]:

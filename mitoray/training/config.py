@@ -14,7 +14,7 @@ from mitoray.common.storage import as_path, is_remote
 from mitoray.data.folders import Folder
 from mitoray.features.settings import BackboneSettings, FinetuneSettings
 from mitoray.search.settings import SearchSettings
-from mitoray.segment.settings import SegmenterSettings
+from mitoray.segment.settings import RefereeSettings, SegmenterSettings
 from mitoray.training.space import SEARCHED
 
 Values = dict[str, Any]
@@ -22,6 +22,7 @@ Values = dict[str, Any]
 PRESETS: dict[str, Values] = {
     "default": {},
     "thorough": {
+        "referee": {"steps": 4000, "orientations": 4},
         "backbone": {"orientations": 4},
         "classifier": {"name": "ensemble"},
         "search": {"trials": 40},
@@ -48,6 +49,9 @@ FOR_PATCHES: Values = {
 }
 """Defaults of a run on patches alone. It has few cells to judge, so each can cost more."""
 
+FOR_FIELDS_WITH_PATCHES: Values = {"referee": {"steps": 3000}}
+"""Only a network that trains on the extra patches can make much of them."""
+
 
 class Config(Settings):
     preset: str = "default"
@@ -57,6 +61,7 @@ class Config(Settings):
     seed: int = Field(0, ge=0, lt=2**31)
     holdout: float = Field(0.2, ge=0, le=0.5)
     segmenter: SegmenterSettings = SegmenterSettings()
+    referee: RefereeSettings = RefereeSettings()
     backbone: BackboneSettings = BackboneSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     classifier: ClassifierSettings = ClassifierSettings()
@@ -128,9 +133,9 @@ def with_folders(values: Values, key: str, given: Any) -> Values:
     return values | {key: list(entries.values())}
 
 
-def resolve(values: Values, patches_only: bool = False) -> Config:
+def resolve(values: Values, defaults: Values | None = None) -> Config:
     preset = str(values.get("preset", "default"))
     if preset not in PRESETS:
         raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")
-    layers = merged(FOR_PATCHES if patches_only else {}, PRESETS[preset], values)
+    layers = merged(defaults or {}, PRESETS[preset], values)
     return validate(Config, layers, "Configuration")

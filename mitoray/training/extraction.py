@@ -16,7 +16,8 @@ from mitoray.features.embedder import Embedder
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.pipeline import centre_candidates
 from mitoray.segment.candidates import LOWEST_LOGIT, Candidates, Segmenter
-from mitoray.segment.settings import SegmenterShape
+from mitoray.segment.referee import Referee
+from mitoray.segment.settings import RefereeShape, SegmenterShape
 from mitoray.training.plan import Plan
 from mitoray.training.run import Run
 from mitoray.training.stored_networks import Network, StoredNetwork
@@ -36,6 +37,7 @@ class _Look:
     segmenter: Network[SegmenterShape] | None
     backbone: Network[BackboneShape] | None = None
     cut: float = LOWEST_LOGIT
+    referee: Network[RefereeShape] | None = None
 
     def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, Arrays]:
         view, peaks = task
@@ -51,8 +53,12 @@ class _Look:
             return peaks, {}
         embedder = Embedder(self.backbone.runner, self.backbone.notes.shape)
         points_um = _above(self.cut, view, peaks).points_um
-        features = embedder.embed(embedder.patches(image, points_um))
-        return peaks, {"features": features, "look": look_of(image, tissue_of(image))}
+        patches = embedder.patches(image, points_um)
+        arrays = {"features": embedder.embed(patches), "look": look_of(image, tissue_of(image))}
+        if self.referee:
+            referee = Referee(self.referee.runner, self.referee.notes.shape)
+            arrays["verdicts"] = referee.verdicts(patches, embedder.shape.mpp)
+        return peaks, arrays
 
 
 class Extractor:
@@ -63,10 +69,12 @@ class Extractor:
         self.cache = ArrayCache(run.folder / "features")
         self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneShape)
         self.looks: dict[str, np.ndarray] = {}  # of the images whose features were asked for
-        self.segmenter = None
+        self.segmenter = self.referee = None
         if plan.segmenter_key:
             folder = run.stage("segmenter", plan.segmenter_key)
             self.segmenter = StoredNetwork(folder, SegmenterShape)
+        if plan.referee_key:
+            self.referee = StoredNetwork(run.stage("referee", plan.referee_key), RefereeShape)
 
     @cached_property
     def cut(self) -> float:
@@ -90,7 +98,7 @@ class Extractor:
         return [_above(cut, *pair) for pair in zip(views, self._peaks(views), strict=True)]
 
     def features(self, views: Sequence[View], label: str = "Features") -> list[Embedded]:
-        """The candidates, in the sample's coordinates, and a row of features for each."""
+        """The candidates, in the sample's coordinates, and for each its features and verdict."""
         cut, done, tasks = self.cut, {}, {}
         for index, view in enumerate(views):
             peaks = self._known_peaks(view)
@@ -101,7 +109,8 @@ class Extractor:
                 tasks[index] = view, peaks
         if tasks:
             segmenter = self.segmenter.load() if self.segmenter else None
-            job = _Look(segmenter, self.backbone.load(), cut)
+            referee = self.referee.load() if self.referee else None
+            job = _Look(segmenter, self.backbone.load(), cut, referee)
             results = self.workers.map(label, job, list(tasks.values()))
             for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
                 if known is None:
@@ -114,7 +123,7 @@ class Extractor:
             if "look" in arrays and not view.copy:
                 self.looks[view.sample.digest] = arrays["look"]
             in_sample = Candidates(view.in_sample(found.points_um), found.logits)
-            embedded.append((view.sample, in_sample, arrays["features"]))
+            embedded.append((view.sample, in_sample, arrays["features"], arrays.get("verdicts")))
         return embedded
 
     def _peaks(self, views: Sequence[View]) -> list[Candidates]:
@@ -139,4 +148,5 @@ class Extractor:
 
     def _features_key(self, view: View, peaks: Candidates) -> str:
         points_um = _above(self.cut, view, peaks).points_um
-        return key_of("features", view.identity, self.backbone.identity, points_um.tolist())
+        networks = [stored.identity for stored in (self.backbone, self.referee) if stored]
+        return key_of("features", view.identity, *networks, points_um.tolist())

@@ -81,10 +81,12 @@ def _report(run: Run, extractor: Extractor, journal: Journal, bundle: Bundle) ->
     if plan.test.samples:
         pipeline, views = Pipeline(bundle), [View(sample) for sample in plan.test.samples]
         answers = []
-        for sample, found, features in extractor.features(views, "Scoring held-out images"):
+        for sample, found, features, verdicts in extractor.features(
+            views, "Scoring held-out images"
+        ):
             look = None if sample.is_patch else extractor.looks.get(sample.digest)
             kept = (found.logits > pipeline.cut(look)) | sample.is_patch
-            chances = pipeline.score(features[kept], found.logits[kept])
+            chances = pipeline.score(features, found.logits, verdicts)[kept]
             answers.append((sample, found[kept], pipeline.allowing(chances, look)))
         assessment = assess(answers, manifest)
         path = quality_path(run, manifest, plan)

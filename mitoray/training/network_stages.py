@@ -1,4 +1,4 @@
-"""The two stages that need torch: training the segmenter, and preparing the backbone."""
+"""The stages that need torch: the segmenter, its referee and the backbone."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,9 +19,10 @@ from mitoray.features.network import BackboneNetwork
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.bundle import file_name
 from mitoray.pipeline.manifest import NetworkFiles
-from mitoray.segment.candidates import Candidates
+from mitoray.segment.candidates import Candidates, Segmenter
+from mitoray.segment.crops import CropSource
 from mitoray.segment.network import SegmenterNetwork
-from mitoray.segment.settings import SegmenterShape
+from mitoray.segment.settings import RefereeShape, SegmenterShape
 from mitoray.segment.training import train_segmenter
 from mitoray.training.config import Config
 from mitoray.training.extraction import Extractor
@@ -41,10 +42,13 @@ class NetworkStages:
 
     def __init__(self, run: Run, plan: Plan) -> None:
         config = plan.config
-        self.segmenter = self.backbone = None
+        self.segmenter = self.referee = self.backbone = None
         if plan.segmenter_key and not is_stored(run.stage("segmenter", plan.segmenter_key)):
             _prepare(config)
             self.segmenter = SegmenterNetwork(config.segmenter, config.segmenter.weights)
+        if plan.referee_key and not is_stored(run.stage("referee", plan.referee_key)):
+            _prepare(config)
+            self.referee = SegmenterNetwork(config.referee, config.referee.weights)
         if not is_stored(run.stage("backbone", plan.backbone_key)):
             _prepare(config)
             self.backbone = BackboneNetwork(config.backbone.shape(), config.backbone.weights)
@@ -59,14 +63,17 @@ class NetworkStages:
         if self.segmenter and extractor.segmenter:
             train = partial(_trained, self.segmenter, plan.training.samples, config)
             extractor.segmenter.store(call("Training the segmenter", train))
+        if self.referee and extractor.referee and extractor.segmenter:
+            first, samples = extractor.segmenter.load(), plan.training.samples
+            school = partial(_schooled, self.referee, first, samples, config)
+            extractor.referee.store(call("Training the referee", school))
         if self.backbone and config.finetune.epochs:
-            samples = plan.finetuning_samples
-            found = extractor.candidates([View(sample) for sample in samples])
-            tune = partial(_finetuned, self.backbone, samples, found, config)
+            found = extractor.candidates([View(sample) for sample in plan.finetuning_samples])
+            tune = partial(_finetuned, self.backbone, plan.finetuning_samples, found, config)
             extractor.backbone.store(call("Fine-tuning the backbone", tune))
         elif self.backbone:
             extractor.backbone.store(_exported_backbone(self.backbone, None))
-        self.segmenter = self.backbone = None
+        self.segmenter = self.referee = self.backbone = None
 
 
 def _prepare(config: Config) -> None:
@@ -78,9 +85,26 @@ def _trained(
     network: SegmenterNetwork, samples: Sequence[Sample], config: Config
 ) -> Network[SegmenterShape]:
     _prepare(config)
-    shape = config.segmenter.shape()
-    curve = train_segmenter(network, samples, config.segmenter, config.seed, best_device())
+    shape, mine_at = config.segmenter.shape(), config.segmenter.mine_at
+    crops = CropSource(samples, config.segmenter, np.random.default_rng(config.seed))
+    curve = train_segmenter(network, crops, mine_at, best_device(), "Training the segmenter")
     return _packed("segmenter", export(network, shape.crop_px, any_size=True), shape, curve=curve)
+
+
+def _schooled(
+    network: SegmenterNetwork,
+    first: Network[SegmenterShape],
+    samples: Sequence[Sample],
+    config: Config,
+) -> Network[RefereeShape]:
+    """The referee, which learns from the false alarms of the `first` network."""
+    _prepare(config)
+    shape, segmenter = config.referee.shape(), Segmenter(first.runner, first.notes.shape)
+    crops = CropSource(samples, config.referee, np.random.default_rng(config.seed))
+    for restained in False, True:
+        crops.mine(segmenter, restained)
+    curve = train_segmenter(network, crops, (), best_device(), "Training the referee")
+    return _packed("referee", export(network, shape.crop_px, any_size=False), shape, curve=curve)
 
 
 def _finetuned(

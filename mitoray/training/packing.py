@@ -4,21 +4,34 @@ from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from mitoray.classifiers.learners import SUFFIXES
 from mitoray.common.curves import Curve, CurveRecorder
 from mitoray.common.files import write_atomically
+from mitoray.data.views import View
 from mitoray.pipeline.bundle import Bundle, file_name, write_bundle
 from mitoray.pipeline.familiarity import Home
-from mitoray.pipeline.manifest import BackbonePart, Manifest, Member, Origin, SegmenterPart
+from mitoray.pipeline.manifest import (
+    BackbonePart,
+    Manifest,
+    Member,
+    Origin,
+    RefereePart,
+    SegmenterPart,
+)
 from mitoray.training.extraction import Extractor
 from mitoray.training.objective import Objective
 from mitoray.training.run import Run
-from mitoray.training.selection import Choice, Part
+from mitoray.training.selection import REFEREE_WEIGHT, Choice, Part
 
 LIBRARIES = ("mitoray", "torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
 CURVES = TypeAdapter(dict[str, Curve])
+HIGHEST_FLOOR, HIGHEST_FLOOR_WITH_PATCHES = -1.0, 0.0
+"""Of the candidates' cut. A segmenter that saw extra mitoses scores every cell higher."""
+
+PATCHES_IN_A_HOME = 256
 
 
 def curves_path(run: Run, manifest: Manifest) -> Path:
@@ -31,10 +44,32 @@ def _fitted(objective: Objective, part: Part) -> tuple[bytes, Curve | None]:
     return model, recorder.curve() if recorder.values else None
 
 
+def _homes(extractor: Extractor, features: np.ndarray) -> list[Home]:
+    """That of the classifier's images and, if a referee learnt from them, the extra patches'."""
+    plan = extractor.plan
+    groups = [(plan.examples, features)]
+    if extractor.referee and (patches := plan.extra_patches):
+        some = patches[:: -(-len(patches) // PATCHES_IN_A_HOME)]
+        embedded = extractor.features(list(map(View, some)), "Measuring the patches")
+        groups.append((some, np.concatenate([rows for _, _, rows, _ in embedded])))
+    looks = extractor.looks
+    return [
+        Home.of([looks[s.digest] for s in own if s.digest in looks], rows) for own, rows in groups
+    ]
+
+
 def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
     plan, study, backbone = extractor.plan, choice.study, extractor.backbone.notes
     contents, members, segmenter = extractor.backbone.load().contents, [], None
     curves = {"Fine-tuning": backbone.curve}
+    referee, highest = None, HIGHEST_FLOOR_WITH_PATCHES if plan.extra_patches else HIGHEST_FLOOR
+    if extractor.referee:
+        second = extractor.referee.load()
+        contents |= second.contents
+        curves = {"Referee": second.notes.curve} | curves
+        referee = RefereePart(
+            shape=second.notes.shape, files=second.notes.files, weight=REFEREE_WEIGHT
+        )
     if extractor.segmenter:
         notes = extractor.segmenter.notes
         contents |= extractor.segmenter.load().contents
@@ -42,7 +77,7 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
         segmenter = SegmenterPart(
             shape=notes.shape,
             files=notes.files,
-            candidate_logit=max(extractor.cut, choice.floor_logit()),
+            candidate_logit=max(extractor.cut, min(highest, choice.floor_logit())),
             alone_logit=study.ranking(study.prior, study.folds).plateau_middle("f1"),
             weight=choice.segmenter_weight,
         )
@@ -63,11 +98,11 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
                 share=part.share,
             )
         )
-    looks = [extractor.looks[s.digest] for s in plan.examples if s.digest in extractor.looks]
     manifest = Manifest(
-        homes=[Home.of(looks, study.features)],
+        homes=_homes(extractor, study.features),
         positive=plan.training.positive,
         segmenter=segmenter,
+        referee=referee,
         backbone=BackbonePart(shape=backbone.shape, files=backbone.files),
         members=members,
         decision=choice.decision(),

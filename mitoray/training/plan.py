@@ -12,7 +12,7 @@ from mitoray.data.records import Dataset, Sample
 from mitoray.data.splits import spare_cases
 from mitoray.data.synthetic import is_synthetic
 from mitoray.evaluation.assessment import check_comparable
-from mitoray.training.config import Config, Values, resolve
+from mitoray.training.config import FOR_FIELDS_WITH_PATCHES, FOR_PATCHES, Config, Values, resolve
 from mitoray.training.folds import Folds, plan_folds
 
 CASES_TO_SPARE = 10
@@ -28,6 +28,7 @@ class Plan:
     synthetic: bool
     segmenter_key: str | None
     backbone_key: str
+    referee_key: str | None
 
     @cached_property
     def folds(self) -> Folds:
@@ -39,14 +40,21 @@ class Plan:
         settings["search"] = self.config.search.identity
         samples = self.training.identity
         per_mitosis = self.config.segmenter.candidates_per_mitosis
+        if self.referee_key:
+            settings["referee"] = self.referee_key
         return key_of(settings, samples, self.segmenter_key, self.backbone_key, per_mitosis)
+
+    @cached_property
+    def extra_patches(self) -> list[Sample]:
+        """Those that come beside fields."""
+        return [s for s in self.training.samples if s.is_patch] if self.training.fields else []
 
     @cached_property
     def examples(self) -> list[Sample]:
         """The images that the classifier learns from.
 
-        Extra patches of one class serve the segmenter alone: the classifier would learn to
-        recognise their scanner, not their class.
+        Extra patches of one class serve the segmenter and the referee: the classifier would
+        learn to recognise their scanner, not their class.
         """
         patches = [sample for sample in self.training.samples if sample.is_patch]
         both_classes = len({len(patch.mitoses_um) for patch in patches}) == 2
@@ -80,7 +88,8 @@ def make_plan(values: Values) -> Plan:
     config = resolve(values)
     check_shared_mpp(config.data + config.test, config.mpp)
     training = read_dataset(config.data, config.mpp)
-    config = resolve(values, patches_only=not training.fields)
+    if any(sample.is_patch for sample in training.samples):
+        config = resolve(values, FOR_FIELDS_WITH_PATCHES if training.fields else FOR_PATCHES)
     test = Dataset((), training.positive)
     if config.test:
         test = read_dataset(config.test, config.mpp)
@@ -94,13 +103,18 @@ def make_plan(values: Values) -> Plan:
     return Plan(config, training, test, is_synthetic(config.data), *_network_keys(training, config))
 
 
-def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str]:
-    segmenter_key = None
+def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str, str | None]:
+    segmenter_key = referee_key = None
     samples = [sample.key for sample in training.samples]
     if training.fields:
         settings = config.segmenter.model_dump(exclude={"weights", "candidates_per_mitosis"})
         start = _weights_key(config.segmenter.weights, "segmenter", config.seed)
         segmenter_key = key_of(settings, start, samples, config.seed)
+        if config.referee.steps:
+            start = _weights_key(config.referee.weights, "referee", config.seed)
+            referee_key = key_of(
+                config.referee.model_dump(exclude={"weights"}), start, segmenter_key
+            )
     parts: list[object] = [
         config.backbone.model_dump(exclude={"weights"}),
         _weights_key(config.backbone.weights, "backbone", config.seed),
@@ -112,7 +126,7 @@ def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str]:
         cases = [sample.case for sample in training.samples]
         parts += [config.finetune.model_dump(), samples, cases, config.seed, segmenter_key]
         parts.append(config.segmenter.candidates_per_mitosis)
-    return segmenter_key, key_of(*parts)
+    return segmenter_key, key_of(*parts), referee_key
 
 
 def _weights_key(weights: str, section: str, seed: int) -> object:

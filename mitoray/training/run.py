@@ -23,7 +23,7 @@ from mitoray.training.plan import Plan
 
 FORMAT_VERSION = 3
 DEMO_DATA = "synthetic-tissue"
-STAGES = ("segmenter", "backbone", "features", "search", "models", "bundle")
+STAGES = ("segmenter", "referee", "backbone", "features", "search", "models", "bundle")
 
 
 class StoredSample(BaseModel):
@@ -66,6 +66,7 @@ class Record(BaseModel):
     synthetic: bool
     segmenter_key: str | None
     backbone_key: str
+    referee_key: str | None = None
     study: str | None = None
     tuning: Tuning | None = None
     training: list[StoredSample]
@@ -76,7 +77,7 @@ class Record(BaseModel):
             Dataset(tuple(stored.sample() for stored in part), self.positive)
             for part in (self.training, self.test)
         )
-        keys = self.segmenter_key, self.backbone_key
+        keys = self.segmenter_key, self.backbone_key, self.referee_key
         return Plan(self.config, training, test, self.synthetic, *keys)
 
 
@@ -138,6 +139,7 @@ class Run:
             synthetic=plan.synthetic,
             segmenter_key=plan.segmenter_key,
             backbone_key=plan.backbone_key,
+            referee_key=plan.referee_key,
             training=[StoredSample.of(sample) for sample in plan.training.samples],
             test=[StoredSample.of(sample) for sample in plan.test.samples],
         )

@@ -22,7 +22,10 @@ MEMORISED_LOGIT = 2.0
 Its scores for other cells do not move. Unless this is taken off, any search trusts it too far.
 """
 
-FLOOR_SHARE, HIGHEST_FLOOR = 0.1, -1.0
+REFEREE_WEIGHT = 2.0
+"""It is not searched, nor seen by the search: the referee has trained on every row."""
+
+FLOOR_SHARE = 0.1
 TRIALS_PER_AVERAGED = 4
 LINEAR: Parameters = {"penalty": 300.0, **PLAIN_ROWS}
 LINEAR_SHARES = (0.0, 0.25, 0.5, 0.75)
@@ -48,11 +51,11 @@ class Choice:
     @cached_property
     def score(self) -> float:
         """The mean over the folds, as it would be with a segmenter that had not seen them."""
-        scores = self._fused(self.study.prior - MEMORISED_LOGIT * self.study.labels)
+        scores = self._fused(self.study.prior - MEMORISED_LOGIT * self.study.labels, None)
         return float(np.mean([self.study.fold_score(scores, fold) for fold in self.study.folds]))
 
     def decision(self) -> Decision:
-        study, scores = self.study, self._fused(self.study.prior)
+        study, scores = self.study, self._fused(self.study.prior, self.study.verdicts)
         rows = np.concatenate([fold.predicted for fold in study.folds])
         slope, intercept = _platt(scores[rows], study.labels[rows])
         measure = "balanced_accuracy" if study.patches_only else "f1"
@@ -64,15 +67,14 @@ class Choice:
         """Below this logit of the segmenter's, a candidate rarely reaches the threshold."""
         study, decision = self.study, self.decision()
         rows = np.concatenate([fold.predicted for fold in study.folds])
-        called = rows[probability(self._fused(study.prior), decision)[rows] >= decision.threshold]
+        chances = probability(self._fused(study.prior, study.verdicts), decision)
+        called = rows[chances[rows] >= decision.threshold]
         unseen = (study.prior - MEMORISED_LOGIT * study.labels)[called]
-        return (
-            min(HIGHEST_FLOOR, float(np.quantile(unseen, FLOOR_SHARE))) if len(called) else -np.inf
-        )
+        return float(np.quantile(unseen, FLOOR_SHARE)) if len(called) else -np.inf
 
-    def _fused(self, prior: np.ndarray) -> np.ndarray:
+    def _fused(self, prior: np.ndarray, verdicts: np.ndarray | None) -> np.ndarray:
         logits, shares = zip(*((part.logits, part.share) for part in self.parts), strict=True)
-        return fused(logits, shares, prior, self.segmenter_weight)
+        return fused(logits, shares, prior, self.segmenter_weight, verdicts, REFEREE_WEIGHT)
 
 
 def best_few(trials: Sequence[Trial], most: int) -> list[Trial]:

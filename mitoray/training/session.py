@@ -30,7 +30,8 @@ def read_study(extractor: Extractor) -> Study:
     plan, config = extractor.plan, extractor.plan.config
     copies = range(1 + config.classifier.copies)
     views = [View(sample, copy, config.seed) for sample in plan.examples for copy in copies]
-    networks = [stored.identity for stored in (extractor.segmenter, extractor.backbone) if stored]
+    stages = extractor.segmenter, extractor.referee, extractor.backbone
+    networks = [stored.identity for stored in stages if stored]
     sources = networks, extractor.cut
     return build_study(extractor.features(views), plan, sources, extractor.backbone.notes)
 
@@ -101,7 +102,9 @@ class Session:
         if not searched:
             return plain
         linear = None if "linear_share" in search.fixed else self._linear_logits
-        tuned = blend(self.study, groups, linear, "segmenter_weight" not in search.fixed)
+        # Beside a referee, held-out cases and other labs did best with the weight left alone.
+        free_weight = "segmenter_weight" not in search.fixed and self.study.verdicts is None
+        tuned = blend(self.study, groups, linear, free_weight)
         return tuned if tuned.score > plain.score else plain
 
     def score_of(self, manifest: Manifest) -> float:

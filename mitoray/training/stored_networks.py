@@ -14,9 +14,9 @@ from mitoray.common.onnx_runner import Runner
 from mitoray.features.settings import BackboneShape
 from mitoray.pipeline.manifest import NetworkFiles
 from mitoray.pipeline.networks import open_network
-from mitoray.segment.settings import SegmenterShape
+from mitoray.segment.settings import RefereeShape, SegmenterShape
 
-Shape = TypeVar("Shape", SegmenterShape, BackboneShape)
+Shape = TypeVar("Shape", RefereeShape, SegmenterShape, BackboneShape)
 NOTES = "network.json"
 
 
@@ -33,11 +33,19 @@ class SegmenterNotes(NetworkNotes[SegmenterShape]):
     pass
 
 
+class RefereeNotes(NetworkNotes[RefereeShape]):
+    pass
+
+
 class BackboneNotes(NetworkNotes[BackboneShape]):
     pass
 
 
-NOTES_OF: dict[type, Any] = {SegmenterShape: SegmenterNotes, BackboneShape: BackboneNotes}
+NOTES_OF: dict[type, Any] = {
+    SegmenterShape: SegmenterNotes,
+    RefereeShape: RefereeNotes,
+    BackboneShape: BackboneNotes,
+}
 """Named classes, which unlike a generic's instances can be sent to a worker."""
 
 

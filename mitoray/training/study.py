@@ -19,7 +19,9 @@ from mitoray.segment.candidates import Candidates
 from mitoray.training.plan import Plan
 from mitoray.training.stored_networks import NetworkNotes
 
-Embedded = tuple[Sample, Candidates, np.ndarray]
+Embedded = tuple[Sample, Candidates, np.ndarray, np.ndarray | None]
+"""With the candidates' features and, if there is a referee, its verdicts."""
+
 FEW_ROWS = 20.0
 """Added to the size of every case, so that balancing does not blow up the smallest."""
 
@@ -43,6 +45,7 @@ class Study:
     cases: np.ndarray
     points_um: np.ndarray
     prior: np.ndarray
+    verdicts: np.ndarray | None
     labels: np.ndarray
     folds: list[Fold]
     segmenter_weight: float
@@ -89,10 +92,10 @@ def build_study(
     views: Sequence[Embedded], plan: Plan, sources: object, backbone: NetworkNotes[BackboneShape]
 ) -> Study:
     """`sources` identifies the networks that the views went through."""
-    samples, candidates, features = zip(*views, strict=True)
+    samples, candidates, features, verdicts = zip(*views, strict=True)
     sizes = [len(found) for found in candidates]
     rows = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-    labels = np.concatenate([label_candidates(s, found.points_um) for s, found, _ in views])
+    labels = np.concatenate([label_candidates(s, found.points_um) for s, found, *_ in views])
     require_both_classes(labels)
     patches_only = not plan.training.fields
     counted = np.array([sample.is_patch == patches_only for sample in samples])
@@ -124,6 +127,7 @@ def build_study(
         cases=np.repeat(np.unique([s.case for s in samples], return_inverse=True)[1], sizes),
         points_um=np.concatenate([found.points_um for found in candidates]),
         prior=np.concatenate([found.logits for found in candidates]),
+        verdicts=None if verdicts[0] is None else np.concatenate(verdicts),
         labels=labels,
         folds=folds or [fold(np.ones_like(counted), counted)],
         segmenter_weight=weight,

@@ -47,7 +47,8 @@ def test_detect_reads_and_writes_storage_and_names_a_bad_object(bucket, run, uns
         batch = mitoray.detect(model, frames, out=f"{bucket}/b/out")
     (failure,) = batch.failures.values()
     assert failure.startswith(f"{frames}/case08/bad.png: cannot be read")
-    assert len(batch.results) == len(list(as_path(f"{bucket}/b/out").glob("*.csv"))) == 7
+    assert len(batch.results) == len(list(as_path(f"{bucket}/b/out").glob("case*.csv"))) == 7
+    assert "bad.png: cannot be read" in as_path(f"{bucket}/b/out/summary.csv").read_text()
     assert batch.results[as_path(f"{frames}/case07/{field.name}")] == mitoray.load(run).detect(
         field, 0.25
     )

@@ -1,0 +1,44 @@
+"""A second, closer look at each candidate, by a network that trained on the segmenter's errors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mitoray.common.onnx_runner import Runner
+from mitoray.common.threads import chunks
+from mitoray.data.augment import oriented
+from mitoray.data.images import Image
+from mitoray.segment.settings import RefereeShape
+
+REJECTED_LOGIT = -2.0
+"""At or below this verdict lie half of the candidates, and a hundredth of the unseen mitoses."""
+
+CORE_CELLS = 4
+PATCHES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Referee:
+    run: Runner
+    shape: RefereeShape
+
+    def verdicts(self, patches: np.ndarray, mpp: float) -> np.ndarray:
+        """A logit for each patch. Those that the first orientation rejects get no other."""
+        side_px, own_mpp = self.shape.crop_px, self.shape.mpp
+        if (patches.shape[1], mpp) != (side_px, own_mpp):
+            patches = np.array([Image(patch, mpp).centre(side_px, own_mpp) for patch in patches])
+        logits = self._logits(patches)
+        if (hopeful := logits > REJECTED_LOGIT).any():
+            ways = range(1, self.shape.orientations)
+            others = [self._logits(oriented(patches[hopeful], way)) for way in ways]
+            logits[hopeful] = np.mean([logits[hopeful], *others], axis=0)
+        return logits
+
+    def _logits(self, patches: np.ndarray) -> np.ndarray:
+        parts = [np.empty(0, np.float32)]
+        for group in chunks(patches, PATCHES_AT_ONCE):
+            maps = self.run(np.array(group))
+            start = (maps.shape[1] - CORE_CELLS) // 2
+            core = slice(start, start + CORE_CELLS)
+            parts.append(maps[:, core, core].mean(axis=(1, 2)))
+        return np.concatenate(parts)
