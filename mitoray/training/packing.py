@@ -21,10 +21,12 @@ from mitoray.pipeline.manifest import (
     RefereePart,
     SegmenterPart,
 )
+from mitoray.segment.referee import REJECTED_LOGIT
 from mitoray.training.extraction import Extractor
 from mitoray.training.objective import Objective
 from mitoray.training.run import Run
 from mitoray.training.selection import REFEREE_WEIGHT, Choice, Part
+from mitoray.training.study import Study
 
 LIBRARIES = ("mitoray", "torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
 CURVES = TypeAdapter(dict[str, Curve])
@@ -44,10 +46,15 @@ def _fitted(objective: Objective, part: Part) -> tuple[bytes, Curve | None]:
     return model, recorder.curve() if recorder.values else None
 
 
-def _homes(extractor: Extractor, features: np.ndarray) -> list[Home]:
-    """That of the classifier's images and, if a referee learnt from them, the extra patches'."""
-    plan = extractor.plan
-    groups = [(plan.examples, features)]
+def _homes(extractor: Extractor, study: Study, segmenter: SegmenterPart | None) -> list[Home]:
+    """That of the classifier's images and, if a referee learnt from them, the extra patches'.
+
+    A home holds such candidates as detection takes features of, or its own kind would look far.
+    """
+    plan, seen = extractor.plan, study.prior > (segmenter.candidate_logit if segmenter else -np.inf)
+    if study.verdicts is not None:
+        seen &= study.verdicts > REJECTED_LOGIT
+    groups = [(plan.examples, study.features[seen | study.labels])]
     if extractor.referee and (patches := plan.extra_patches):
         some = patches[:: -(-len(patches) // PATCHES_IN_A_HOME)]
         embedded = extractor.features(list(map(View, some)), "Measuring the patches")
@@ -99,7 +106,7 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
             )
         )
     manifest = Manifest(
-        homes=_homes(extractor, study.features),
+        homes=_homes(extractor, study, segmenter),
         positive=plan.training.positive,
         segmenter=segmenter,
         referee=referee,

@@ -127,6 +127,7 @@ def test_calibrated_probabilities_show_no_gap_and_give_the_best_threshold():
 def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run, unseen, field):
     model, pixels = mitoray.load(run), np.asarray(Pillow.open(field))
     assert not any(model.detect(path, 0.25).unfamiliar for path in unseen.glob("*/*.png"))
+    assert not model.detect(np.tile(pixels, (3, 3, 1)), 0.25).unfamiliar
     brown = model.detect(pixels[..., [0, 2, 1]] // np.uint8([1, 2, 2]), 0.25)
     assert brown.unfamiliar and "colours" in brown.notes[0] and "calibrate" in brown.notes[0]
     assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.125).notes[0]
