@@ -14,7 +14,7 @@ from mitoray.api.batches import Batch, list_inputs
 from mitoray.api.inspection import read_data
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import write_atomically
-from mitoray.common.progress import bar
+from mitoray.common.progress import bar, notice
 from mitoray.common.storage import Paths, reachable
 from mitoray.common.threads import in_threads
 from mitoray.data.annotations import REVIEWED
@@ -69,6 +69,8 @@ def review(
         if not known.fields:
             raise UsageError("Patches have no unmarked cells. Give annotated fields.")
         made = list(_unmarked(pipeline, known.fields, count))
+    if not made and not batch.failures:
+        notice("The model has no doubt about any cell here, so nothing was written.")
     for image, features, questions in made:
         file = folder.joinpath(*image.absolute().parts[-2:]).with_suffix(".geojson")
         if file.exists():

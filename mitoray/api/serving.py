@@ -1,6 +1,7 @@
 """`serve`, and `service` for programs that want to go on while it runs."""
 
 import ipaddress
+import logging
 import os
 import socket
 import sys
@@ -36,6 +37,7 @@ def service(
 
         from mitoray.serving import application
 
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         settings = application.AppSettings(model=str(model), **_replicas(shared=not address))
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())

@@ -8,6 +8,9 @@ import numpy as np
 from mitoray.common.numbers import ratio
 from mitoray.evaluation.outcomes import Outcome
 
+THRESHOLDS = 0.01, 0.9
+"""A model's range. Data that it separates cleanly would let it demand near certainty."""
+
 PLATEAU = 0.02
 BINS = np.array([0.05, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9])
 """Where the bins of probability start. Below lie the many easy candidates, which would flatter."""
@@ -62,7 +65,7 @@ def likeliest_best_threshold(chances: np.ndarray, positives: int, measure: str) 
     else:  # a call raises F1 if its probability is over half of that F1
         expected = np.cumsum(np.sort(chances)[::-1])
         best = np.max(expected / (np.arange(1, len(chances) + 1) + positives))
-    return float(np.clip(best, 0.01, 0.99))
+    return float(np.clip(best, *THRESHOLDS))
 
 
 class Ranking:

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.numbers import sigmoid
+from mitoray.evaluation.metrics import THRESHOLDS
 from mitoray.pipeline.manifest import Decision
 from mitoray.pipeline.scoring import fused, probability
 from mitoray.search.trials import Trial
@@ -60,7 +61,7 @@ class Choice:
         slope, intercept = _platt(scores[rows], study.labels[rows])
         measure = "balanced_accuracy" if study.patches_only else "f1"
         cut = study.ranking(scores, study.folds).plateau_middle(measure)
-        threshold = float(sigmoid(slope * cut + intercept))
+        threshold = float(np.clip(sigmoid(slope * cut + intercept), *THRESHOLDS))
         return Decision(slope=slope, intercept=intercept, threshold=threshold)
 
     def floor_logit(self) -> float:

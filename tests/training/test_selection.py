@@ -18,7 +18,7 @@ from mitoray.training.journal import Journal
 from mitoray.training.ledger import Ledger
 from mitoray.training.objective import Objective, Progress
 from mitoray.training.run import Run
-from mitoray.training.selection import MEMORISED_LOGIT, Part, best_few, blend
+from mitoray.training.selection import MEMORISED_LOGIT, Choice, Part, best_few, blend
 from mitoray.training.session import read_study
 from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
 from tests.helpers import TINY_BACKBONE
@@ -144,3 +144,9 @@ def test_fixed_settings_stay_and_the_others_vary(patches, unseen_patches, tmp_pa
     ]:
         with pytest.raises(MitorayError, match=message):
             mitoray.tune(tmp_path, set=wrong)
+
+
+def test_cleanly_separated_data_does_not_push_the_threshold_to_certainty(study):
+    spread = np.random.default_rng(0).uniform(30, 60, len(study.labels))
+    part = Part("linear", {}, np.where(study.labels, spread, -5))
+    assert 0.01 <= Choice(study, [part], 0).decision().threshold <= 0.9
