@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 from harness import Row, arguments, fresh, print_table, remembered, timed
-from main_job import default_run
+from main_job import default_run, trained
 from peers import eager_pipeline, unet_seconds_per_mm2
 
 import mitoray
@@ -85,12 +85,19 @@ def f1(points_um: np.ndarray, chances: np.ndarray, truth_um: np.ndarray) -> floa
 
 
 def command(run: Path, slide: Path, mosaic: Mosaic, out: Path) -> Row:
-    peer = unet_seconds_per_mm2()
+    before = unet_seconds_per_mm2()
     cost = timed("detect", run, slide, "--out", fresh(out))
+    peer = (before + unet_seconds_per_mm2()) / 2
     rows = np.loadtxt(out / f"{slide.stem}.csv", delimiter=",", skiprows=1)
     summary = json.loads((out / f"{slide.stem}.json").read_bytes())
     score = f1(rows[:, :2] * mosaic.mpp, rows[:, 2], mosaic.mitoses_um())
     return cost | {"peer": peer, "count": len(rows), "f1": score, "tissue": summary["tissue_mm2"]}
+
+
+def median_command(count: int, run: Path, slide: Path, mosaic: Mosaic, out: Path) -> Row:
+    rows = [command(run, slide, mosaic, out) for _ in range(count)]
+    ratios = [row["peer"] * mosaic.area_mm2 / row["seconds"] for row in rows]
+    return rows[np.argsort(ratios)[count // 2]] | {"ratios": sorted(ratios)}
 
 
 def decoding(run: Path, slide: Path) -> Row:
@@ -134,23 +141,22 @@ def main() -> None:
         read_data(args.data / "mitos14/test", None, False).samples,
     )
     small, rows = Mosaic(samples, 16), []
-    for mosaic in small, Mosaic(samples, math.ceil(16 * 10**0.5)):
-        name = f"slide-{mosaic.across}"
-        slide = mosaic.write(args.work / f"{name}.tif")
-        row = remembered(
-            args.work / f"{name}.json", partial(command, run, slide, mosaic, args.work / name)
-        )
+    large = Mosaic(samples, math.ceil(16 * 10**0.5))
+    for recipe, mosaic, count in ("default", small, 3), ("default", large, 1), ("amibr", small, 3):
+        trained(args.data, args.work, recipe, seed=0)
+        slide = mosaic.write(args.work / f"slide-{mosaic.across}.tif")
+        name = args.work / f"{slide.stem}-{recipe}"
+        job = partial(median_command, count, args.work / f"{recipe}-0", slide, mosaic, name)
+        row = remembered(name.with_suffix(".json"), job)
         pace = row["seconds"] / mosaic.area_mm2
-        figures = f"{row['peer'] / pace:.1f}x", f"{200 * pace:.0f}", f"{row['gib']:.2f}"
-        rows.append(
-            [f"{mosaic.area_mm2:.0f} mm²", f"{row['seconds']:.1f}", f"{row['peer']:.1f}", *figures]
-        )
-    print_table(
-        ["Slide", "Seconds", "Peer, s per mm²", "Ratio", "Seconds per 200 mm²", "Peak GiB"], rows
-    )
+        ratios = ", ".join(f"{ratio:.1f}x" for ratio in row["ratios"])
+        times = f"{row['seconds']:.1f}", f"{row['peer']:.1f}", ratios, f"{200 * pace:.0f}"
+        rows.append([recipe, f"{mosaic.area_mm2:.0f} mm²", *times, f"{row['gib']:.2f}"])
+    header = ["Model", "Slide", "Seconds", "Peer, s per mm²", "Ratios", "Seconds per 200 mm²"]
+    print_table([*header, "Peak GiB"], rows)
     slide, whole = (
         args.work / "slide-16.tif",
-        json.loads((args.work / "slide-16.json").read_bytes()),
+        json.loads((args.work / "slide-16-default.json").read_bytes()),
     )
     decoded = remembered(args.work / "slide-decoding.json", lambda: decoding(run, slide))
     print(f"Decoding alone: {decoded['seconds'] / whole['seconds']:.0%} of the command's time.\n")

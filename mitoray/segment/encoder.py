@@ -26,9 +26,16 @@ class LocalSqueezeExcite(nn.Module):
         self.cell = cell
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        cells = x if self.cell == 1 else functional.avg_pool2d(x, self.cell)
-        gate = self.excite(functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False))
-        return x * (gate if self.cell == 1 else functional.interpolate(gate, None, self.cell))
+        # Pooling and enlarging commute with the 1 x 1 convolutions, so both are done on the few
+        # squeezed channels. On all of them, they take a quarter of ONNX Runtime's time.
+        reduce, activate, expand, gate = self.excite
+        kernel = reduce.weight.repeat(1, 1, self.cell, self.cell) / self.cell**2
+        cells = functional.conv2d(x, kernel, reduce.bias, self.cell)
+        cells = activate(functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False))
+        if self.cell > 1:
+            cells = functional.interpolate(cells, None, self.cell)
+        scaled: torch.Tensor = x * gate(expand(cells))
+        return scaled
 
 
 def build_encoder(name: str, weights: str, shallow: bool, section: str) -> TimmUniversalEncoder:
