@@ -29,6 +29,7 @@ class LocalSqueezeExcite(nn.Module):
         # Pooling and enlarging commute with the 1 x 1 convolutions, so both are done on the few
         # squeezed channels. On all of them, they take a quarter of ONNX Runtime's time.
         reduce, activate, expand, gate = self.excite
+        assert isinstance(reduce, nn.Conv2d)
         kernel = reduce.weight.repeat(1, 1, self.cell, self.cell) / self.cell**2
         cells = functional.conv2d(x, kernel, reduce.bias, self.cell)
         cells = activate(functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from mitoray.common.onnx_runner import Runner
-from mitoray.common.threads import chunks
 from mitoray.data.augment import oriented
 from mitoray.data.images import Image
 from mitoray.segment.settings import RefereeShape
@@ -36,8 +35,8 @@ class Referee:
 
     def _logits(self, patches: np.ndarray) -> np.ndarray:
         parts = [np.empty(0, np.float32)]
-        for group in chunks(patches, PATCHES_AT_ONCE):
-            maps = self.run(np.array(group))
+        for first in range(0, len(patches), PATCHES_AT_ONCE):
+            maps = self.run(np.ascontiguousarray(patches[first : first + PATCHES_AT_ONCE]))
             start = (maps.shape[1] - CORE_CELLS) // 2
             core = slice(start, start + CORE_CELLS)
             parts.append(maps[:, core, core].mean(axis=(1, 2)))

@@ -39,11 +39,12 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     elif not is_remote(model):
         beside_model = {"resources": {"node:__internal_head__": 0.001}}
 
-    def half(kind: type, at_once: int, busy: int) -> Any:
+    def half(kind: type, busy: int) -> Any:
         return serve.deployment(
             name=kind.__name__.lower(),
             ray_actor_options={"num_cpus": settings.cpus, "num_gpus": settings.gpus},
-            max_ongoing_requests=at_once,
+            # A replica queues calls itself. Serve would send each refused upload again and again.
+            max_ongoing_requests=2 * settings.max_requests,
             autoscaling_config={
                 "min_replicas": 1,
                 "max_replicas": settings.max_replicas,
@@ -62,7 +63,7 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
         max_surge_percent=100,  # in an update, the old one serves until the new one has started
         **HEALTH,
     )
-    halves = half(Segmentation, at_once=4, busy=3), half(Classification, at_once=32, busy=4)
+    halves = half(Segmentation, busy=3), half(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
     return ingress(Ingress).bind(*halves, str(model), token, settings.max_requests)
 

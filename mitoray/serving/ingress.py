@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from mitoray.common.device import keep_freed_memory
 from mitoray.common.errors import MitorayError
 from mitoray.pipeline import results
 from mitoray.pipeline.bundle import Bundle, open_bundle
@@ -64,6 +65,7 @@ class Ingress(Backend):
         max_requests: int,
     ) -> None:
         enter_replica()
+        keep_freed_memory()
         self.halves = {"segmentation": segmentation, "classification": classification}
         self.surveyor, self.judge = segmentation.survey, classification.judge
         self.classifier = classification.classify

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from timm.models._efficientnet_blocks import SqueezeExcite
+from torch.nn import functional
 
 from mitoray.api.inspection import read_data
 from mitoray.common.networks import export, torch_runner
@@ -10,6 +12,7 @@ from mitoray.geometry.points import nearest_distance
 from mitoray.segment import candidates
 from mitoray.segment.candidates import Segmenter, peaks
 from mitoray.segment.crops import CropSource
+from mitoray.segment.encoder import LocalSqueezeExcite
 from mitoray.segment.network import SegmenterNetwork
 from mitoray.segment.pspnet import AttentionGate, MaxPyramid
 from mitoray.segment.settings import SegmenterSettings, SegmenterShape
@@ -78,3 +81,12 @@ def test_crops_mark_dark_cells_and_mining_never_takes_a_mitosis(fields):
     assert len(crops.places["false alarms"]) > 20
     for index, x, y in crops.places["false alarms"]:
         assert nearest_distance(np.array([[x, y]]), samples[int(index)].mitoses_um) > 7.5
+
+
+@pytest.mark.parametrize("cell", [1, 2])
+def test_squeeze_and_excite_gates_by_the_mean_of_a_neighbourhood(cell):
+    torch.manual_seed(0)
+    block, x = LocalSqueezeExcite(SqueezeExcite(8), cell), torch.randn(2, 8, 8, 12)
+    means = functional.avg_pool2d(x, 3 * cell, cell, cell, count_include_pad=False)
+    gates = functional.interpolate(block.excite(means), scale_factor=cell)
+    assert torch.allclose(block(x), x * gates, atol=1e-6)

@@ -16,7 +16,7 @@ REFEREE = {
     "referee.encoder": "test_resnet",
     "referee.weights": "random",
     "referee.channels": 16,
-    "referee.steps": 120,
+    "referee.steps": 80,
     "referee.batch_size": 16,
     "referee.learning_rate": 0.01,
 }
