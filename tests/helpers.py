@@ -30,6 +30,7 @@ QUICK = TINY_BACKBONE | {
     "segmenter.batch_size": 16,
     "segmenter.learning_rate": 0.01,
     "segmenter.mine_at": [0.5],
+    "referee.steps": 0,
     "search.name": "none",
 }
 

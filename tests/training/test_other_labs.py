@@ -130,7 +130,7 @@ def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run
     assert not model.detect(np.tile(pixels, (3, 3, 1)), 0.25).unfamiliar
     brown = model.detect(pixels[..., [0, 2, 1]] // np.uint8([1, 2, 2]), 0.25)
     assert brown.unfamiliar and "colours" in brown.notes[0] and "calibrate" in brown.notes[0]
-    assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.125).notes[0]
+    assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.5).notes[0]
 
 
 def test_only_other_hues_raise_the_scores_and_calibration_ends_that(timid, lab, field, tmp_path):

@@ -60,7 +60,7 @@ def test_sparing_the_backbone_changes_no_score(refereed, unseen, unseen_patches,
     whole = mitoray.evaluate(refereed.run, unseen, report=tmp_path / "r.html")
     assert (whole.tp, whole.fp) == (refereed.quality.tp, refereed.quality.fp)
     assert whole.f1 > 0.7
-    assert "times the referee" in whole.report.read_text()
+    assert "times the referee" in (tmp_path / "r.html").read_text()
     model = mitoray.load(refereed.run)
     cells = model.centres([read_patch(p, 0.25) for p in sorted(unseen_patches.glob("*/*.png"))])
     verdicts, features = model.verdicts(cells), model.embedder.embed(cells.patches)

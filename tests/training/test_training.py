@@ -96,7 +96,7 @@ def test_one_case_trains_and_says_what_its_score_is_worth(tmp_path, images, note
 
 
 def test_ahbatl_trains_on_fields_with_extra_patches(fields, unseen, patches, tmp_path):
-    settings = QUICK | {"finetune.epochs": 2, "segmenter.batch_size": 8, "referee.steps": 0}
+    settings = QUICK | {"finetune.epochs": 2, "segmenter.batch_size": 8}
     status = mitoray.train(
         [fields, patches], test=unseen, out=tmp_path, preset="ahbatl", set=settings
     )
