@@ -22,7 +22,7 @@ Values = dict[str, Any]
 PRESETS: dict[str, Values] = {
     "default": {},
     "thorough": {
-        "referee": {"steps": 4000, "orientations": 4},
+        "referee": {"orientations": 4},
         "backbone": {"orientations": 4},
         "classifier": {"name": "ensemble"},
         "search": {"trials": 40},
