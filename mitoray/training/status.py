@@ -41,7 +41,11 @@ def read_status(run: Run) -> Status:
     manifest = bundle.manifest if bundle and bundle.manifest.origin.recipe == plan.recipe else None
     trials = Journal(run.stage("search", record.study)).trials if record.study else []
     finished = [trial for trial in trials if trial.score is not None and plan.folds.groups]
-    keys = {"segmenter": plan.segmenter_key, "backbone": plan.backbone_key}
+    keys = {
+        "segmenter": plan.segmenter_key,
+        "referee": plan.referee_key,
+        "backbone": plan.backbone_key,
+    }
     stages = {name: is_stored(run.stage(name, key)) for name, key in keys.items() if key}
     stages["features"] = record.study is not None
     stages["search"] = manifest is not None and record.tuning is None
