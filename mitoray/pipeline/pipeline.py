@@ -11,6 +11,7 @@ import numpy as np
 from mitoray.classifiers.learners import Scorer, load_scorer
 from mitoray.common.device import best_device
 from mitoray.common.errors import UsageError
+from mitoray.common.onnx_runner import Runner
 from mitoray.common.storage import reachable
 from mitoray.data.images import Image, check_patch_size
 from mitoray.data.rasters import Raster
@@ -21,6 +22,7 @@ from mitoray.pipeline import familiarity, results
 from mitoray.pipeline.bundle import Bundle, open_bundle
 from mitoray.pipeline.cells import Cells
 from mitoray.pipeline.hotspot import WINDOW_MM2
+from mitoray.pipeline.manifest import BackbonePart, RefereePart, SegmenterPart
 from mitoray.pipeline.networks import open_network
 from mitoray.pipeline.results import Classification, Detections, Segmentation
 from mitoray.pipeline.scoring import fused, probability
@@ -65,24 +67,20 @@ class Pipeline:
     @cached_property
     def segmenter(self) -> Segmenter | None:
         part = self.manifest.segmenter
-        if part is None:
-            return None
-        run = open_network(part.shape, part.files, self.bundle.read, best_device())
-        return Segmenter(run, part.shape)
+        return Segmenter(self._runner(part), part.shape) if part else None
 
     @cached_property
     def referee(self) -> Referee | None:
         part = self.manifest.referee
-        if part is None:
-            return None
-        run = open_network(part.shape, part.files, self.bundle.read, best_device())
-        return Referee(run, part.shape)
+        return Referee(self._runner(part), part.shape) if part else None
 
     @cached_property
     def embedder(self) -> Embedder:
         part = self.manifest.backbone
-        run = open_network(part.shape, part.files, self.bundle.read, best_device())
-        return Embedder(run, part.shape)
+        return Embedder(self._runner(part), part.shape)
+
+    def _runner(self, part: SegmenterPart | RefereePart | BackbonePart) -> Runner:
+        return open_network(part.shape, part.files, self.bundle.read, best_device())
 
     @cached_property
     def scorers(self) -> list[Scorer]:

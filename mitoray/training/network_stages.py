@@ -64,12 +64,13 @@ class NetworkStages:
             train = partial(_trained, self.segmenter, plan.training.samples, config)
             extractor.segmenter.store(call("Training the segmenter", train))
         if self.referee and extractor.referee and extractor.segmenter:
-            first, samples = extractor.segmenter.load(), plan.training.samples
-            school = partial(_schooled, self.referee, first, samples, config)
+            first = extractor.segmenter.load()
+            school = partial(_schooled, self.referee, first, plan.training.samples, config)
             extractor.referee.store(call("Training the referee", school))
         if self.backbone and config.finetune.epochs:
-            found = extractor.candidates([View(sample) for sample in plan.finetuning_samples])
-            tune = partial(_finetuned, self.backbone, plan.finetuning_samples, found, config)
+            samples = plan.finetuning_samples
+            found = extractor.candidates([View(sample) for sample in samples])
+            tune = partial(_finetuned, self.backbone, samples, found, config)
             extractor.backbone.store(call("Fine-tuning the backbone", tune))
         elif self.backbone:
             extractor.backbone.store(_exported_backbone(self.backbone, None))
