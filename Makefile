@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test gpu-test lint
 
 install: $(VENV)/installed
 
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# Downloads nothing: it runs in .venv if there is one, and else in the Python at hand.
+gpu-test:
+	MITORAY_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+		-m pytest --confcutdir=tests/devices tests/devices
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,11 +1,11 @@
-"""Downloads the presets' pretrained weights, for nodes that cannot reach huggingface.co."""
+"""Downloads the presets' pretrained weights, for nodes that cannot reach the internet."""
 
 import argparse
+import sys
 from pathlib import Path
 
-import timm
-from huggingface_hub import hf_hub_download
-
+from mitoray import MitorayError
+from mitoray.common.pretrained import fetch_weights
 from mitoray.training.config import PRESETS, resolve
 
 
@@ -14,11 +14,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="what HF_HUB_CACHE will name")
     parser.add_argument("--preset", nargs="+", choices=PRESETS, default=["default"])
     args = parser.parse_args()
-    configs = [resolve({"preset": preset}) for preset in args.preset]
-    names = [(c.segmenter.encoder, c.referee.encoder, c.backbone.name) for c in configs]
-    for name in sorted(set().union(*names)):
-        repository = timm.get_pretrained_cfg(name).hf_hub_id
-        print(hf_hub_download(repository, "model.safetensors", cache_dir=args.folder))
+    sections = {}
+    for config in (resolve({"preset": preset}) for preset in args.preset):
+        sections[config.segmenter.encoder] = "segmenter"
+        sections[config.referee.encoder] = "referee"
+        sections[config.backbone.name] = "backbone"
+    try:
+        for name, section in sections.items():
+            print(fetch_weights(name, section, args.folder))
+    except MitorayError as error:
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
     from mitoray.api.reviewing import review as review
+    from mitoray.api.runs import models as models
+    from mitoray.api.runs import rollback as rollback
     from mitoray.api.runs import status as status
     from mitoray.api.runs import train as train
     from mitoray.api.runs import tune as tune
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from mitoray.api.serving import service as service
     from mitoray.common.errors import MitorayError as MitorayError
     from mitoray.pipeline.pipeline import load as load
+
+__version__ = "0.4.0"
 
 _HOMES = {
     "MitorayError": "common.errors",
@@ -28,7 +32,9 @@ _HOMES = {
     "evaluate": "api.evaluation",
     "inspect": "api.inspection",
     "load": "pipeline.pipeline",
+    "models": "api.runs",
     "review": "api.reviewing",
+    "rollback": "api.runs",
     "serve": "api.serving",
     "service": "api.serving",
     "status": "api.runs",

@@ -33,6 +33,14 @@ QUICK = TINY_BACKBONE | {
     "referee.steps": 0,
     "search.name": "none",
 }
+REFEREE = {
+    "referee.encoder": "test_resnet",
+    "referee.weights": "random",
+    "referee.channels": 16,
+    "referee.steps": 80,
+    "referee.batch_size": 16,
+    "referee.learning_rate": 0.01,
+}
 
 
 def set_flags(settings):

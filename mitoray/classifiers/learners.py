@@ -38,7 +38,7 @@ def learner(
 
         return TreeLearner(rows, labels, device, threads)
     if kind == "linear":
-        return LinearLearner(rows(), labels)
+        return LinearLearner(rows(), labels, threads)
     from mitoray.classifiers.dbn import DBNLearner
 
     return DBNLearner(rows(), labels, device, threads)

@@ -19,8 +19,9 @@ def roots(features: np.ndarray) -> np.ndarray:
 
 
 class LinearLearner:
-    def __init__(self, features: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, features: np.ndarray, labels: np.ndarray, threads: int) -> None:
         rows = roots(features)
+        self.threads = threads
         self.arrays, self.labels = scaling(rows), labels
         self.inputs = standardised(self.arrays, rows)
 
@@ -32,9 +33,11 @@ class LinearLearner:
         curve: CurveRecorder | None = None,
     ) -> bytes:
         from sklearn.linear_model import LogisticRegression
+        from threadpoolctl import threadpool_limits
 
         model = LogisticRegression(C=1 / float(parameters["penalty"]), max_iter=1000)
-        model.fit(self.inputs, self.labels, weights)
+        with threadpool_limits(self.threads):  # BLAS ignores a container's quota
+            model.fit(self.inputs, self.labels, weights)
         fitted = {"weights": model.coef_[0], "bias": model.intercept_}
         return safetensors.numpy.save(self.arrays | fitted)
 

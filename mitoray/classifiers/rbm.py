@@ -28,9 +28,9 @@ class RBM:
         visible, hidden = data, self.hidden_mean(data)
         data_hidden = hidden
         for _ in range(steps):
-            visible = self.visible_mean(torch.bernoulli(hidden, generator=generator))
+            visible = self.visible_mean(_sample(hidden, generator))
             if not self.gaussian:
-                visible = torch.bernoulli(visible, generator=generator)
+                visible = _sample(visible, generator)
             hidden = self.hidden_mean(visible)
         return (
             (data.T @ data_hidden - visible.T @ hidden) / len(data),
@@ -43,3 +43,13 @@ class RBM:
         parts = self.weights, self.visible_bias, self.hidden_bias
         for part, change in zip(parts, self.gradient(data, generator), strict=True):
             part.add_(change, alpha=rate)
+
+
+def _sample(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Draws binary units.
+
+    `torch.bernoulli` asserts on the NaN of a diverged machine, which on a GPU breaks every later
+    call of the process.
+    """
+    uniform = torch.rand(probabilities.shape, generator=generator, device=probabilities.device)
+    return (uniform < probabilities).to(probabilities.dtype)

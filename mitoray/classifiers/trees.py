@@ -9,6 +9,7 @@ import xgboost
 
 from mitoray.classifiers.settings import SHARDS, Parameters
 from mitoray.common.curves import CurveRecorder
+from mitoray.common.device import DeviceError
 from mitoray.common.numbers import sigmoid
 
 BINS = 32
@@ -63,6 +64,7 @@ class TreeLearner:
             if curve:
                 loss = np.mean(np.logaddexp(0, logits) - logits * self.labels)
                 curve.add(float(loss), float(np.mean((logits > 0) == self.labels)))
+        _check_device(boosters[0], self.fixed["device"])
         return _joined(boosters, len(shards), width)
 
     def _shards(self, count: int) -> list[xgboost.QuantileDMatrix]:
@@ -74,6 +76,16 @@ class TreeLearner:
                 for part in parts
             ]
         return self.quantised[count]
+
+
+def _check_device(booster: xgboost.Booster, wanted: object) -> None:
+    """XGBoost moves to the CPU with no more than a warning."""
+    used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    if wanted == "cuda" and not used.startswith("cuda"):
+        raise DeviceError(
+            "XGBoost cannot use the GPU. Install the package 'xgboost' in place of 'xgboost-cpu',"
+            " and a driver that it supports. Or give --device cpu."
+        )
 
 
 def _joined(boosters: Sequence[xgboost.Booster], shards: int, width: int) -> bytes:

@@ -1,17 +1,30 @@
-"""Where the work runs."""
+"""Which device the work runs on, and on how many threads."""
 
 import ctypes
-import functools
 import os
 import sys
+import warnings
 
-_share: tuple[int, bool] | None = None
+from mitoray.common.errors import MitorayError, UsageError
+from mitoray.common.progress import notice
+
+DEVICES = ("cpu", "cuda")
+_GPU_REMEDY = (
+    "Install a torch build that suits this GPU and its driver (the default needs CUDA 13 and Turing"
+    " or newer; see pytorch.org), and in Docker set NVIDIA_VISIBLE_DEVICES=all."
+)
+
+_reserved_cpus: int | None = None
 
 
-def reserve(cpus: int, gpu: bool) -> None:
-    """Keeps this process, a cluster's worker, to what Ray has set aside for it."""
-    global _share
-    _share = cpus, gpu
+class DeviceError(MitorayError):
+    """A GPU that was asked for or reserved cannot be used. No later input would fare better."""
+
+
+def reserve_cpus(count: int) -> None:
+    """Keeps this process, a cluster's worker, to the CPUs that Ray has set aside for it."""
+    global _reserved_cpus
+    _reserved_cpus = count
     keep_freed_memory()
 
 
@@ -24,25 +37,86 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**28)
 
 
-@functools.cache
-def gpu_count() -> int:
-    """Asks for the driver first, so that a machine without one never pays for importing torch."""
+def cpu_count() -> int:
+    """The CPUs that this process may use, within its affinity and its container's quota."""
+    import cv2
+
+    return _reserved_cpus or cv2.getNumberOfCPUs()
+
+
+def openmp_threads() -> int:
+    """The threads for torch and XGBoost.
+
+    On macOS their wheels load two OpenMP runtimes, which crash when either starts a thread.
+    """
+    return 1 if sys.platform == "darwin" else cpu_count()
+
+
+def check_device_name(device: str | None) -> None:
+    if device is not None and device not in DEVICES:
+        raise UsageError(f"There is no device '{device}'. Give --device cpu or cuda.")
+
+
+def choose_device(wanted: str | None) -> str:
+    """Returns `wanted` once it is known to work here. Without one, a GPU if that works."""
+    check_device_name(wanted)
+    if wanted == "cuda":
+        require_gpu("A GPU was asked for")
+    if wanted:
+        return wanted
+    if not _has_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "cpu"
+    if fault := gpu_fault():
+        notice(f"This machine's GPU cannot be used ({fault}). {_GPU_REMEDY}")
+        return "cpu"
+    return "cuda"
+
+
+def require_gpu(reason: str) -> None:
+    if fault := gpu_fault():
+        raise DeviceError(
+            f"{reason}, but none can be used ({fault}). {_GPU_REMEDY} Or give --device cpu."
+        )
+
+
+def gpu_fault() -> str | None:
+    """Runs a kernel on the GPU, and returns the error if that fails.
+
+    `torch.cuda.is_available` is true even for a GPU that this build of torch has no kernels for.
+    """
+    import torch
+
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device="cuda").add(1).item()
+    except (RuntimeError, AssertionError) as error:  # a CPU build of torch asserts
+        return str(error).strip().splitlines()[0].partition(". ")[0]
+    return None
+
+
+def gpu_count(device: str) -> int:
+    """How many GPUs a command on `device` may spread over."""
+    if device == "cpu":
         return 0
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return torch.cuda.device_count()
 
 
-def best_device() -> str:
-    return "cuda" if (_share is None or _share[1]) and gpu_count() else "cpu"
+def announce_device(device: str) -> None:
+    """Tells the user what this machine runs the networks on."""
+    if device == "cpu":
+        notice(f"Device: cpu ({cpu_count()} available).")
+        return
+    import torch
+
+    notice(f"Device: cuda ({torch.cuda.get_device_name()}).")
 
 
-def cpu_count() -> int:
-    if _share:
-        return _share[0]
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _has_driver() -> bool:
+    """A machine without NVIDIA's driver need not pay for importing torch."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True

@@ -4,19 +4,25 @@ import hashlib
 import json
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from mitoray.common.errors import MitorayError
-from mitoray.common.storage import is_remote, make_folder
+from mitoray.common.storage import is_remote, make_folder, read_ranges, read_whole
 
 KEY_LENGTH = 20
+WHOLLY_FINGERPRINTED_BYTES = 2**23
 taken_over: set[Path] = set()
 """Folders whose lock this process has lost to another command. It must write there no more."""
 
 
 def key_of(*parts: object) -> str:
     """A name for whatever is computed from `parts`, which must be JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
+    return digest_bytes(json.dumps(parts, sort_keys=True).encode())
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:KEY_LENGTH]
 
 
 def digest_of(path: Path) -> str:
@@ -26,15 +32,17 @@ def digest_of(path: Path) -> str:
 
 def fingerprint_of(path: Path) -> str:
     """Tells files of gigabytes apart at once: by their size and 32 pieces, both ends among them."""
-    size, piece = path.stat().st_size, 2**18
-    if size <= 32 * piece:
+    size, piece = path.stat().st_size, WHOLLY_FINGERPRINTED_BYTES // 32
+    if size <= WHOLLY_FINGERPRINTED_BYTES:
         return digest_of(path)
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for index in range(32):
-            file.seek(index * (size - piece) // 31)
-            digest.update(file.read(piece))
-    return digest.hexdigest()[:KEY_LENGTH]
+    starts = [index * (size - piece) // 31 for index in range(32)]
+    return digest_bytes(str(size).encode() + b"".join(read_ranges(path, starts, piece)))
+
+
+def read_if_present(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return read_whole(path)
+    return None
 
 
 def read_text(path: Path) -> str:
@@ -58,6 +66,15 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             f"{path}: cannot be written ({error.strerror or error}). Check the path, its"
             " permissions and the free space, then repeat the command: finished work is kept."
         ) from error
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives `target` the content of a file that never changes, if possible without taking space."""
+    if not is_remote(source) and not is_remote(target):
+        make_folder(target.parent)
+        with suppress(OSError):  # it exists, or this file system has no hard links
+            return target.hardlink_to(source)
+    write_atomically(target, read_whole(source))
 
 
 def _write_through_draft(path: Path, data: bytes) -> None:

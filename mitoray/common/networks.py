@@ -2,12 +2,17 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mitoray.common.errors import MitorayError
 from mitoray.common.onnx_runner import Runner
@@ -30,6 +35,26 @@ class Normalise(nn.Module):
 
 def mixed_precision(device: str) -> torch.autocast:
     return torch.autocast("cuda", dtype=torch.float16, enabled=device == "cuda")
+
+
+class _ChannelsFirstPooling(TorchFunctionMode):
+    """Gives every average pool, ours or a timm model's, its input in the channels-first layout.
+
+    Before torch 2.14, CUDA's channels-last kernel has a wrong gradient where the pool is padded
+    (pytorch issue 188344).
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.avg_pool2d:
+            args = (args[0].contiguous(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def training_pass(device: str) -> Iterator[None]:
+    """The context of a forward pass whose gradient will be taken."""
+    with mixed_precision(device), nullcontext() if device == "cpu" else _ChannelsFirstPooling():
+        yield
 
 
 def descent(
@@ -64,6 +89,23 @@ def torch_runner(network: nn.Module, device: str) -> Runner:
         with torch.no_grad(), mixed_precision(device):
             output: torch.Tensor = network(torch.tensor(pixels, device=device))
         return output.float().cpu().numpy()
+
+    return run
+
+
+def gpu_runner(network: nn.Module, device: str) -> Runner:
+    """Runs `network` on one lasting thread, in batches whose size is a power of two.
+
+    cuDNN plans a convolution anew for each thread and each shape that it meets.
+    """
+    run_here = torch_runner(network, device)
+    thread = ThreadPoolExecutor(1)
+
+    def run(pixels: np.ndarray) -> np.ndarray:
+        count = len(pixels)
+        padding = (1 << (count - 1).bit_length()) - count
+        batch = np.pad(pixels, [(0, padding), (0, 0), (0, 0), (0, 0)])
+        return thread.submit(run_here, batch).result()[:count]
 
     return run
 

@@ -69,6 +69,23 @@ def read_whole(path: Any) -> bytes:
     return bytes(path.fs.cat_file(path.path) if is_remote(path) else path.read_bytes())
 
 
+def read_ranges(path: Any, starts: Sequence[int], length: int) -> list[bytes]:
+    """Reads `length` bytes at each start. An open object would read 50 MiB ahead at each."""
+    if is_remote(path):
+        ends = [start + length for start in starts]
+        return path.fs.cat_ranges([path.path] * len(starts), list(starts), ends, on_error="raise")
+    with path.open("rb") as file:
+        return [(file.seek(start), file.read(length))[1] for start in starts]
+
+
+def read_matching(folder: Any, suffix: str) -> list[bytes]:
+    """Reads each file in `folder` whose name ends in `suffix`; from a store, many at once."""
+    paths = sorted(folder.glob(f"*{suffix}"))
+    if is_remote(folder) and paths:
+        return list(folder.fs.cat([path.path for path in paths]).values())
+    return [path.read_bytes() for path in paths]
+
+
 def remote_files(folder: Any) -> list[Path]:
     """Every object below `folder`, in one listing."""
     prefix = folder.path.rstrip("/") + "/"

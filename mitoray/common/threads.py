@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import cv2
 
-from mitoray.common.device import best_device, cpu_count
+from mitoray.common.device import cpu_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-MOST_THREADS = {"cpu": 6, "cuda": 16}
+MOST_THREADS, MOST_THREADS_WITH_GPU = 6, 16
 """Each holds a tile in memory. On a CPU, the networks' own threads fill any further cores."""
 
 
@@ -23,8 +23,8 @@ class _Neighbours(threading.local):
 this_thread = _Neighbours()
 
 
-def thread_count() -> int:
-    return min(MOST_THREADS[best_device()], cpu_count())
+def thread_count(device: str) -> int:
+    return min(MOST_THREADS if device == "cpu" else MOST_THREADS_WITH_GPU, cpu_count())
 
 
 def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
@@ -32,10 +32,10 @@ def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
 
 
 def in_threads(
-    job: Callable[[Item], Result], items: Sequence[Item]
+    job: Callable[[Item], Result], items: Sequence[Item], device: str = "cpu"
 ) -> Generator[Result, None, None]:
     """The results in order. Closing it drops the work that has not begun."""
-    threads = min(thread_count(), len(items))
+    threads = min(thread_count(device), len(items))
     if threads < 2:
         yield from map(job, items)
         return

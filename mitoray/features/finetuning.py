@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from mitoray.common.curves import Curve, CurveRecorder
-from mitoray.common.networks import descent, mixed_precision
+from mitoray.common.networks import descent, training_pass
 from mitoray.common.progress import bar
 from mitoray.data.augment import random_turn, vary_look, warp
 from mitoray.features.network import BackboneNetwork
@@ -49,7 +49,7 @@ def finetune(
     for batch in bar("Fine-tuning the backbone", items=drawn):
         pixels = torch.tensor(np.stack([varied(patches[index]) for index in batch]), device=device)
         targets = torch.tensor(labels[batch], device=device)
-        with mixed_precision(device):
+        with training_pass(device):
             logits = model(pixels)[:, 0]
         loss = functional.binary_cross_entropy_with_logits(logits.float(), targets.float())
         descend(loss)

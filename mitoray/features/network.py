@@ -71,7 +71,10 @@ class CentrePool(nn.Module):
         self.register_buffer("weights", windows / windows.sum(dim=0))
 
     def forward(self, level: torch.Tensor) -> torch.Tensor:
-        return (level.flatten(2) @ self.weights).flatten(1)
+        # One matrix product. The gradient of a batched one is an outer product, for which CUDA
+        # compiles a Triton kernel, and that needs a C compiler.
+        cells, pools = self.weights.shape
+        return (level.reshape(-1, cells) @ self.weights).reshape(-1, level.shape[1] * pools)
 
 
 def _neck(in_channels: int) -> nn.Module:

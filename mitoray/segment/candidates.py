@@ -36,11 +36,13 @@ class Candidates:
 class Segmenter:
     run: Runner
     shape: SegmenterShape
+    device: str = "cpu"
 
     def logit_map(self, image: Image) -> np.ndarray:
         """One logit for each cell of `STRIDE_PX` pixels at the segmenter's resolution.
 
-        The network runs only around what could be nuclei.
+        Only what lies around possible nuclei is scored. A CPU runs the network on that alone; a GPU
+        runs it on all, since each new shape would cost it more than the glass does.
         """
         pixels = image.at(self.shape.mpp).pixels
         height, width = pixels.shape[:2]
@@ -51,16 +53,23 @@ class Segmenter:
             margin, edges = self.shape.margin_px, np.array(box) * STRIDE_PX
             left, top = np.maximum(0, edges[:2] // grid * grid - margin)
             right, bottom = -(-edges[2:] // grid) * grid + margin
-            cells = logits[top // STRIDE_PX :, left // STRIDE_PX :]
-            self._fill(cells, pixels[top:bottom, left:right])
+            cells = np.s_[
+                top // STRIDE_PX : bottom // STRIDE_PX, left // STRIDE_PX : right // STRIDE_PX
+            ]
+            if self.device == "cpu":
+                logits[cells] = self._tiled(pixels[top:bottom, left:right])
+            else:
+                logits[cells] = self._tiled(pixels)[cells]
         return logits[: -(-height // STRIDE_PX), : -(-width // STRIDE_PX)]
 
-    def _fill(self, logits: np.ndarray, pixels: np.ndarray) -> None:
+    def _tiled(self, pixels: np.ndarray) -> np.ndarray:
+        logits = np.empty(np.array(pixels.shape[:2]) // STRIDE_PX, np.float32)
         for rows in spans(pixels.shape[0], TILE_PX, self.shape.margin_px):
             for columns in spans(pixels.shape[1], TILE_PX, self.shape.margin_px):
                 tile = self.run(pixels[None, rows.read, columns.read])[0]
                 core = tile[rows.core_in_tile(STRIDE_PX), columns.core_in_tile(STRIDE_PX)]
                 logits[rows.core(STRIDE_PX), columns.core(STRIDE_PX)] = core
+        return logits
 
     def candidates(self, image: Image, cut: float) -> Candidates:
         return self.peaks_of(self.logit_map(image), image, cut)

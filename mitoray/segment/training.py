@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch.nn import functional
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
 from mitoray.common.curves import Curve, CurveRecorder
-from mitoray.common.networks import descent, mixed_precision, torch_runner
+from mitoray.common.networks import descent, torch_runner, training_pass
 from mitoray.common.progress import bar
 from mitoray.segment.candidates import Segmenter
 from mitoray.segment.crops import CropSource
@@ -21,18 +21,20 @@ def train_segmenter(
     network: SegmenterNetwork, crops: CropSource, mine_at: Sequence[float], device: str, label: str
 ) -> Curve:
     settings = crops.settings
-    segmenter = Segmenter(torch_runner(network, device), settings)
+    segmenter = Segmenter(torch_runner(network, device), settings, device)
     optimiser = torch.optim.AdamW(
         network.parameters(), settings.learning_rate, weight_decay=0.02, fused=True
     )
     descend = descent(optimiser, settings.steps, device)
     mining_steps = {round(share * settings.steps) for share in mine_at}
-    recorder, average = CurveRecorder("Dice"), AveragedModel(network, use_buffers=True)
+    recorder = CurveRecorder("Dice")
+    # On a GPU the default average divides in place, which fails on BatchNorm's integer counters.
+    average = AveragedModel(network, avg_fn=get_swa_avg_fn(), use_buffers=True)
     for step in bar(label, items=range(settings.steps)):
         if step in mining_steps:
             crops.mine(segmenter)
         pixels, targets, known = (torch.from_numpy(array).to(device) for array in crops.batch())
-        with mixed_precision(device):
+        with training_pass(device):
             logits = network.train()(pixels)
         logits, targets = logits.float()[known], targets[known].float()
         # No Dice term: it saturates the logits, which then rank the candidates worse.

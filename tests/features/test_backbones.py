@@ -7,7 +7,7 @@ import timm
 import torch
 
 from mitoray import MitorayError
-from mitoray.common.networks import export, torch_runner
+from mitoray.common.networks import export, gpu_runner, torch_runner
 from mitoray.common.onnx_runner import onnx_runner
 from mitoray.data.augment import oriented
 from mitoray.features.cache import ArrayCache
@@ -15,7 +15,7 @@ from mitoray.features.embedder import Embedder
 from mitoray.features.finetuning import finetune
 from mitoray.features.network import BackboneNetwork, CentrePool
 from mitoray.features.settings import BackboneShape, FinetuneSettings
-from mitoray.pipeline.networks import open_in_torch
+from mitoray.pipeline.networks import load_in_torch
 
 
 def noise(count, side):
@@ -41,7 +41,8 @@ def test_a_stored_backbone_gives_the_same_features_in_onnx_and_torch(settings, w
     expected = torch_runner(network, "cpu")(pixels)
     assert expected.shape == (3, width) == (3, network.width)
     stored = export(network, shape.patch_px, any_size=False)
-    for run in onnx_runner(stored["onnx"]), open_in_torch(shape, stored["safetensors"], "cpu"):
+    in_torch = gpu_runner(load_in_torch(shape, stored["safetensors"]), "cpu")
+    for run in onnx_runner(stored["onnx"]), in_torch:
         assert np.abs(run(pixels) - expected).max() < 1e-3 * np.abs(expected).max()
 
 
