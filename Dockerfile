@@ -1,4 +1,4 @@
-# mitoray with its libraries and the default weights, for cluster.yaml and rayjob.yaml.
+# mitoray with its libraries and the presets' weights, for cluster.yaml and rayjob.yaml.
 # torch and XGBoost bring their own CUDA libraries, so a node needs only NVIDIA's driver.
 FROM python:3.11-slim-bookworm
 
@@ -11,9 +11,12 @@ WORKDIR /opt/mitoray
 COPY pyproject.toml README.md ./
 COPY mitoray mitoray
 COPY jobs jobs
-RUN pip install --no-cache-dir '.[s3]' && python jobs/fetch_weights.py weights
+RUN pip install --no-cache-dir '.[aws]' \
+    && python jobs/fetch_weights.py weights --preset default thorough ahbatl mnsc
 
-ENV HF_HUB_CACHE=/opt/mitoray/weights \
+# torch would compile some kernels with Triton, which needs the C compiler that this image lacks.
+ENV TORCH_DISABLE_NATIVE_JIT=1 \
+    HF_HUB_CACHE=/opt/mitoray/weights \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0

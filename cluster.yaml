@@ -15,9 +15,17 @@ auth:
   ssh_private_key: ~/.ssh/YOUR_KEY.pem
 
 docker:
-  image: YOUR_REGISTRY/mitoray:latest
+  image: YOUR_ECR_REGISTRY/mitoray:latest
   container_name: mitoray
   run_options: [--env RAY_AUTH_MODE=token, --env RAY_USAGE_STATS_ENABLED=0]
+  # Ray adds only NVIDIA's runtime, which shows a container no GPU without this.
+  worker_run_options: [--env NVIDIA_VISIBLE_DEVICES=all]
+
+# These run on each new machine, before it pulls the image.
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region us-west-2
+    | docker login --username AWS --password-stdin YOUR_ECR_REGISTRY
 
 available_node_types:
   head:
@@ -26,7 +34,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       <<: &node
-        ImageId: YOUR_AMI_WITH_DOCKER_AND_NVIDIA_DRIVER
+        ImageId: YOUR_AMI
         KeyName: YOUR_KEY
         IamInstanceProfile: {Name: YOUR_PROFILE}
         # Given a group, Ray does not make its own, which would open SSH to the world.
@@ -40,6 +48,7 @@ available_node_types:
   gpu:
     min_workers: 0
     max_workers: 4
+    # mitoray sizes its workers by these, so they must match the instance.
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6.2xlarge
@@ -51,13 +60,17 @@ file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 cluster_synced_files: []
 
+# The image has all that Ray needs, boto3 too. Ray's default commands would install over it.
 setup_commands: []
-head_setup_commands: [pip install boto3]
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
+    ulimit -n 65536;
     RAY_AUTH_MODE=token ray start --head --port=6379 --dashboard-host=127.0.0.1
     --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - >-
+    ulimit -n 65536;
+    RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

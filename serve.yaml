@@ -11,12 +11,10 @@ applications:
     import_path: mitoray.serving:app
     args:
       model: s3://YOUR_BUCKET/run  # or an absolute path on the head
+      # What each replica reserves. On GPU nodes, set gpus to 0.5.
+      cpus: 2
+      gpus: 0
+      # Each half scales by itself. A `deployments` section with an autoscaling_config would
+      # replace all of mitoray's scaling settings with Ray's defaults.
+      max_replicas: 4
       max_requests: 48
-    # Each half scales by itself. On GPU nodes, give both num_gpus: 0.5.
-    deployments:
-      - name: segmentation
-        ray_actor_options: {num_cpus: 2, num_gpus: 0}
-        autoscaling_config: {min_replicas: 1, max_replicas: 4}
-      - name: classification
-        ray_actor_options: {num_cpus: 2, num_gpus: 0}
-        autoscaling_config: {min_replicas: 1, max_replicas: 4}

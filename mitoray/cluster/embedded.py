@@ -15,7 +15,7 @@ import psutil
 
 from mitoray.cluster import watchdog
 from mitoray.cluster.signals import signals_deferred
-from mitoray.common.device import cpu_count, gpu_count
+from mitoray.common.device import cpu_count
 
 
 @contextmanager
@@ -43,12 +43,14 @@ def come_home() -> None:
         os.environ["HOME"] = os.environ["USERPROFILE"] = os.environ["MITORAY_EMBEDDED"]
 
 
+def is_ray_running() -> bool:
+    """Whether this program has started or joined Ray. Asking does not import it."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 @contextmanager
-def embedded_ray() -> Iterator[None]:
-    """Runs Ray for the block. A Ray that the caller has already started is used as it is."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-        return
+def embedded_ray(gpus: int = 0) -> Iterator[None]:
+    """Runs Ray for the block, with this process's CPUs and so many GPUs."""
     private = {
         "MITORAY_EMBEDDED": str(Path.home()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
@@ -65,13 +67,13 @@ def embedded_ray() -> Iterator[None]:
             prefix="mitoray-", dir=short, ignore_cleanup_errors=True
         ) as home,
         environment(private),
-        _running(Path(home)),
+        _running(Path(home), gpus),
     ):
         yield
 
 
 @contextmanager
-def _running(home: Path) -> Iterator[None]:
+def _running(home: Path, gpus: int) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader
@@ -95,7 +97,7 @@ def _running(home: Path) -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=cpu_count(),
-                    num_gpus=gpu_count(),
+                    num_gpus=gpus,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -13,9 +13,9 @@ from ray._raylet import AuthenticationTokenLoader
 from ray.exceptions import RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from mitoray.cluster.placement import code_key, wrong_version
 from mitoray.cluster.signals import signals_deferred
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import key_of
 
 FOLDERS_CHECKED = 16
 _ON_A_NODE = "Run mitoray on one of the cluster's nodes, or send it there with 'ray job submit'."
@@ -66,20 +66,15 @@ def _size(path: Path) -> int | None:
     return None
 
 
-def _code_key() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return key_of([file.read_text(encoding="utf-8") for file in files])
-
-
 def _survey(sizes: Mapping[Path, int | None]) -> tuple[str, list[Path]]:
-    return _code_key(), [path for path, size in sizes.items() if _size(path) != size]
+    return code_key(), [path for path, size in sizes.items() if _size(path) != size]
 
 
 def check_nodes(paths: Sequence[Path]) -> None:
     """Each node that can take a worker must run this mitoray, and see the same files."""
     examples = list({path.parent: path for path in paths}.values())
     sizes = {path: _size(path) for path in examples[:: 1 + len(examples) // FOLDERS_CHECKED]}
-    survey, own_code = ray.remote(num_cpus=0)(_survey), _code_key()
+    survey, own_code = ray.remote(num_cpus=0)(_survey), code_key()
     asked = [
         (
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
@@ -98,10 +93,7 @@ def check_nodes(paths: Sequence[Path]) -> None:
         except RayError as error:
             code, unseen = str(error).strip().splitlines()[-1], []
         if code != own_code:
-            raise UsageError(
-                f"The node {name} lacks this version of mitoray (it answered: {code}). Install it"
-                " on every node, or submit a job with a runtime environment from jobs/."
-            )
+            raise wrong_version(name, code)
         if unseen:
             raise UsageError(
                 f"{unseen[0]}: is not visible to the cluster's node {name}. Put the data on a disk"

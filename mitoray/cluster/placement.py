@@ -1,88 +1,140 @@
 """How many workers a stage gets, and with what."""
 
 import math
+import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
-import ray
-from ray._private.state import state
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
 from mitoray.cluster.embedded import come_home
 from mitoray.cluster.settings import Resources
-from mitoray.common.device import reserve
+from mitoray.common.device import require_gpu, reserve_cpus
 from mitoray.common.errors import UsageError
+from mitoray.common.files import key_of
 
-WORKERS_PER_GPU = 4
-UNBOUNDED_NODES = 64
+GPU_SHARES = (1.0, 0.5, 0.3333, 0.25)
+"""Ray counts resources in ten-thousandths."""
+
+
+@cache
+def code_key() -> str:
+    """Tells this copy of mitoray's source from any other."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return key_of([file.read_text(encoding="utf-8") for file in files])
+
+
+def wrong_version(node: str, answer: str) -> UsageError:
+    return UsageError(
+        f"The node {node} lacks this version of mitoray (it answered: {answer}). Install it"
+        " on every node, or submit a job with a runtime environment from jobs/."
+    )
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A number of workers, and what each reserves."""
+
     workers: int
     cpus: int
     gpus: float
+    code: str = field(default_factory=code_key, repr=False)
 
-    def settle(self) -> None:
-        """Called in a worker: its libraries get a thread for each CPU reserved."""
+    def prepare_worker(self) -> None:
+        """Checks the worker's node, which may be new, and gives each library its threads."""
         import cv2
         from threadpoolctl import threadpool_limits
 
         come_home()
-        reserve(self.cpus, self.gpus > 0)
+        if code_key() != self.code:
+            raise wrong_version(socket.gethostname(), code_key())
+        if self.gpus:
+            require_gpu(f"Ray reserved a GPU on the node {socket.gethostname()}")
+        reserve_cpus(self.cpus)
         cv2.setNumThreads(self.cpus)
         threadpool_limits(self.cpus)
 
 
 @dataclass(frozen=True)
 class Node:
+    """`gpus` is fractional where a service holds part of one."""
+
     cpus: int
-    gpus: int
+    gpus: float
 
     @classmethod
     def of(cls, resources: Mapping[str, float]) -> "Node":
-        return cls(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+        return cls(int(resources.get("CPU", 0) + 1e-6), round(resources.get("GPU", 0), 4))
+
+    def gpu_room(self, share: float) -> int:
+        """How many such shares its GPUs hold. None spans two GPUs."""
+        whole, part = divmod(self.gpus, 1)
+        return int(whole) * int(1 / share + 1e-6) + int(part / share + 1e-6)
 
     def room(self, cpus: int, gpus: float) -> int:
         by_cpus = self.cpus // cpus
-        return min(by_cpus, self.gpus * int(1 / gpus + 1e-6)) if gpus else by_cpus
+        return min(by_cpus, self.gpu_room(gpus)) if gpus else by_cpus
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The nodes that are up, and all that the autoscaler may run."""
+    """The nodes that are up and those that the autoscaler may add, less what services hold."""
 
     alive: Sequence[Node]
     planned: Sequence[Node] = ()
+    holders: Sequence[str] = ()
 
-    @classmethod
-    def of_cluster(cls) -> "Capacity":
-        config, planned = state.get_cluster_config(), []
-        for group in config.node_group_configs if config else ():
-            count = UNBOUNDED_NODES if group.max_count < 0 else min(group.max_count, 1024)
-            planned += [Node.of(group.resources)] * count
-        return cls([Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]], planned)
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.alive, *self.planned]
 
     def room(self, cpus: int, gpus: float) -> int:
-        return max(sum(n.room(cpus, gpus) for n in nodes) for nodes in (self.alive, self.planned))
+        return sum(node.room(cpus, gpus) for node in self.nodes)
 
-    def place(self, wanted: Resources, jobs: int, useful: int, most_cpus: int) -> Placement:
+    def place(
+        self, wanted: Resources, device: str, jobs: int, useful: int, most_cpus: int
+    ) -> Placement:
         """`useful` workers share the `jobs` well. There are more only if a GPU would stay idle."""
-        least_cpus, gpus = wanted.cpus or 1, self.room(1, 1)
-        least_gpus = (1 / WORKERS_PER_GPU if gpus else 0) if wanted.gpus is None else wanted.gpus
-        room = self.room(least_cpus, least_gpus)
-        if not room:
-            nodes = {f"{n.cpus} CPUs with {n.gpus} GPUs" for n in (*self.alive, *self.planned)}
-            raise UsageError(
-                f"A worker needs {least_cpus} CPUs and {least_gpus:g} GPUs on one node, which this"
-                f" cluster can never give (its nodes: {'; '.join(sorted(nodes))})."
-                " Lower resources.cpus or resources.gpus, or add such a node."
-            )
-        idle = Capacity(self.alive).room(1, 1) if least_gpus else 0
-        workers = min(jobs, room, wanted.workers or max(useful, idle))
-        # The largest shares that leave room for all, so that workers spread over the GPUs.
-        shares = [least_gpus]
-        if wanted.gpus is None and gpus:
-            shares = [math.floor(1e4 / n) / 1e4 for n in range(1, WORKERS_PER_GPU + 1)]
-        share = next(s for s in shares if self.room(least_cpus, s) >= workers)
+        least_cpus = wanted.cpus or 1
+        allowed = [0.0] if device == "cpu" else [wanted.gpus] if wanted.gpus else GPU_SHARES
+        shares = [share for share in allowed if self.room(least_cpus, share)]
+        if not shares:
+            raise self._refusal(least_cpus, allowed[-1])
+        if wanted.workers:
+            workers = min(jobs, wanted.workers, self.room(least_cpus, shares[-1]))
+            share = next(share for share in shares if self.room(least_cpus, share) >= workers)
+        else:
+            workers, share = self._fill_gpus(least_cpus, shares, jobs, useful)
         sizes = [wanted.cpus] if wanted.cpus else range(most_cpus, 0, -1)
         return Placement(workers, next(c for c in sizes if self.room(c, share) >= workers), share)
+
+    def _fill_gpus(
+        self, cpus: int, shares: Sequence[float], jobs: int, useful: int
+    ) -> tuple[int, float]:
+        """Returns the count of workers nearest `useful` that leaves no GPU idle, and their share.
+
+        Ray packs fractions onto as few GPUs as it can, so GPUs are shared only by a number of
+        workers that fills them all.
+        """
+        largest, *smaller = shares
+        if largest:
+            useful = max(useful, Capacity(self.alive).room(cpus, largest))
+        options = [(min(jobs, useful, self.room(cpus, largest)), largest)]
+        for share in smaller:
+            full = sum(node.gpu_room(share) for node in self.nodes if node.cpus >= cpus)
+            if full == self.room(cpus, share) <= jobs:
+                options.append((full, share))
+        return min(options, key=lambda option: abs(math.log(option[0] / useful)))
+
+    def _refusal(self, cpus: int, gpus: float) -> UsageError:
+        needs = f"A worker needs {cpus} CPUs and {gpus:g} GPUs on one node"
+        nodes = "; ".join(sorted({f"{n.cpus} CPUs with {n.gpus:g} GPUs" for n in self.nodes}))
+        remedy = "Lower resources.cpus or resources.gpus, give --device cpu, or add such a node."
+        if self.holders:
+            return UsageError(
+                f"{needs}, more than this cluster's services leave ({nodes}). Stop one of them:"
+                f" {', '.join(self.holders)}. {remedy}"
+            )
+        return UsageError(
+            f"{needs}, which this cluster can never give (its nodes: {nodes}). {remedy}"
+        )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from mitoray.cluster.placement import Placement
 from mitoray.common.errors import MitorayError
@@ -18,7 +18,7 @@ PATIENCE_S = 30
 
 class _Worker:
     def start(self, job: Callable[[Any], Any], placement: Placement) -> None:
-        placement.settle()
+        placement.prepare_worker()
         self.job = job
 
     def run(self, item: Any) -> Any:
@@ -33,33 +33,52 @@ def waiting_notice(placement: Placement) -> None:
 
 
 def pool_map(
-    job: Callable[[Any], Any], items: Sequence[Any], placement: Placement
+    job: Callable[[Any], Any],
+    items: Sequence[Any],
+    placement: Placement,
+    if_fatal: Callable[[Any, str], Any] | None = None,
 ) -> Generator[Any, None, None]:
-    """The results in order. An item goes only to a worker that is up, so none waits for a node."""
+    """Gives the results in order.
+
+    An item goes only to a worker that is up, so none waits for a node.
+    Once an item has killed `ATTEMPTS` workers, its result is `if_fatal(item, cause)`.
+    """
     kind = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_Worker)
     shared, actors = ray.put(job), []
     open_calls: dict[Any, tuple[Any, int | None]] = {}
-    queue, results, idle = list(range(len(items))), {}, []
+    queue, idle = list(range(len(items))), []
+    results: dict[int | None, Any] = {}
     deaths: Counter[int | None] = Counter()
 
     def hire() -> None:
         actors.append(kind.remote())
         open_calls[actors[-1].start.remote(shared, placement)] = actors[-1], None
 
+    def note_death(index: int | None, error: Exception) -> None:
+        """`index` is the item that the worker had in hand, or None if it was starting."""
+        deaths[index] += 1
+        cause = str(error).strip().splitlines()[-1]
+        if isinstance(error, OutOfMemoryError):
+            cause = "its node ran out of memory"
+        if deaths[index] < ATTEMPTS * (placement.workers if index is None else 1):
+            if index is not None:
+                heapq.heappush(queue, index)
+        elif index is not None and if_fatal:
+            results[index] = if_fatal(items[index], cause)
+        else:
+            raise MitorayError(
+                f"Workers keep dying ({cause}). If they lack memory, raise resources.cpus."
+                " Repeat the command to resume."
+            ) from error
+
     def collect(call: Any) -> None:
         actor, index = open_calls.pop(call)
         try:
             results[index] = ray.get(call)
             idle.append(actor)
-        except RayActorError as error:
-            deaths[index] += 1
-            if deaths[index] >= ATTEMPTS * (placement.workers if index is None else 1):
-                raise MitorayError(
-                    f"Workers keep dying ({str(error).strip().splitlines()[-1]}). If they lack"
-                    " memory, raise resources.cpus. Repeat the command to resume."
-                ) from error
-            if index is not None:
-                heapq.heappush(queue, index)
+        except (RayActorError, OutOfMemoryError) as error:
+            ray.kill(actor)  # one that is only unreachable would keep its share
+            note_death(index, error)
             hire()
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, MitorayError) else error from None

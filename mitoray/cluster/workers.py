@@ -1,20 +1,20 @@
 """Where a command's stages run: in this process, or on Ray."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from operator import call
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from mitoray.cluster.embedded import embedded_ray
+from mitoray.cluster.embedded import embedded_ray, is_ray_running
+from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement
 from mitoray.cluster.settings import Resources
-from mitoray.common.device import gpu_count
+from mitoray.common.device import announce_device, check_device_name, choose_device, gpu_count
 from mitoray.common.progress import bar, notice
 from mitoray.common.threads import in_threads
-
-if TYPE_CHECKING:
-    from mitoray.cluster.placement import Placement
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,71 +24,138 @@ class Workers(ExitStack):
     """Stages run on Ray when there is a cluster, or when this machine has GPUs to share out.
 
     A worker gets all that it needs with its job, and answers through Ray. Only images are read
-    where it runs.
+    where it runs. `device` is the user's choice, and overrules `resources.gpus`.
     """
 
     def __init__(
-        self, address: str | None, resources: Resources | None = None, all_gpus: bool = True
+        self,
+        address: str | None,
+        resources: Resources | None = None,
+        device: str | None = None,
+        all_gpus: bool = True,
     ) -> None:
         super().__init__()
-        self.address, self.resources = address, resources or Resources()
-        asked = self.resources != Resources()
-        self.on_ray = bool(address) or asked or (all_gpus and gpu_count() > 1)
+        check_device_name(device)
+        self.address, self.resources, self.all_gpus = address, resources or Resources(), all_gpus
+        if device is None and self.resources.gpus is not None:
+            device = "cuda" if self.resources.gpus else "cpu"
+        self._wanted_device = device
+        self._callers_ray = is_ray_running()
         self._connected = False
+
+    @cached_property
+    def device(self) -> str:
+        """What the jobs run on. Left to itself, a cluster with any GPU uses its GPUs."""
+        if self.address:
+            return self._wanted_device or ("cuda" if self._has_gpus() else "cpu")
+        if self._callers_ray and not self._wanted_device and not self._has_gpus():
+            return "cpu"
+        return choose_device(self._wanted_device)
+
+    @cached_property
+    def on_ray(self) -> bool:
+        asked = self.address or self.resources != Resources()
+        return bool(asked) or (self.all_gpus and gpu_count(self.device) > 1)
 
     def check(self, images: Sequence[Path] = ()) -> None:
         """Refuses now what would fail or wait for ever in the middle of the work."""
-        if self.on_ray:
-            self.place(1, 1)
+        if not self.on_ray:
+            return
+        least = self.place(1, 1, most_cpus=1)
         if self.address:
-            from mitoray.cluster.joining import check_nodes
+            from mitoray.cluster.capacity import ensure_node
 
-            check_nodes([path.absolute() for path in images])
+            ensure_node(least.cpus, least.gpus)
+            self.check_nodes(images)
+            if least.gpus:  # a worker tries its GPU as it starts
+                list(_map_on_ray(str, [None], least))
+
+    def check_nodes(self, images: Sequence[Path] = ()) -> None:
+        """Refuses a cluster with a node that lacks this code, or cannot see `images`."""
+        from mitoray.cluster.joining import check_nodes
+
+        self.connect()
+        check_nodes([path.absolute() for path in images])
+
+    def announce_device(self) -> None:
+        if self.address:
+            notice(f"Device: {self.device}, on the cluster's workers.")
+        else:
+            announce_device(self.device)
 
     def connect(self) -> None:
         """Starts or joins Ray, if that is still to do."""
-        if not self._connected:
-            if self.address:
-                from mitoray.cluster.joining import joined
+        if self._connected:
+            return
+        if self.address:
+            from mitoray.cluster.joining import joined
 
-                self.enter_context(joined(self.address))
-            else:
-                self.enter_context(embedded_ray())
-            self._connected = True
+            self.enter_context(joined(self.address))
+        elif not self._callers_ray:
+            self.enter_context(embedded_ray(gpu_count(self.device)))
+        self._connected = True
 
-    def place(self, jobs: int, useful: int, most_cpus: int = 4) -> "Placement":
+    def capacity(self) -> Capacity:
         self.connect()
-        from mitoray.cluster.placement import Capacity
+        from mitoray.cluster.capacity import read_capacity
 
-        return Capacity.of_cluster().place(self.resources, jobs, useful, most_cpus)
+        return read_capacity(self._node_types)
+
+    def place(self, jobs: int, useful: int, most_cpus: int = 4) -> Placement:
+        return self.capacity().place(self.resources, self.device, jobs, useful, most_cpus)
 
     def map(
-        self, label: str, job: Callable[[Item], Result], items: Sequence[Item], worth: int = 16
+        self,
+        label: str,
+        job: Callable[[Item], Result],
+        items: Sequence[Item],
+        worth: int = 16,
+        if_fatal: Callable[[Item, str], Result] | None = None,
     ) -> Iterator[Result]:
-        """In order. A worker keeps `job` between items, and is started for every `worth`."""
+        """Gives the results in order. A worker keeps `job`, and is started for every `worth` items.
+
+        An item that keeps killing its worker stops the work, unless `if_fatal` gives its result.
+        """
         if not items:
             return iter(())
         if self.on_ray:
-            results = self._on_ray(job, items, math.ceil(len(items) / worth), most_cpus=4)
+            placement = self.place(len(items), math.ceil(len(items) / worth))
+            results = _map_on_ray(job, items, placement, if_fatal)
         else:
-            results = self.enter_context(closing(_here(job, items, threaded=worth > 1)))
-        return iter(bar(label, len(items), results))
+            results = _map_here(job, items, self.device, threaded=worth > 1)
+        return iter(bar(label, len(items), self.enter_context(closing(results))))
 
     def call(self, label: str, job: Callable[[], Result]) -> Result:
         """One long job, on a whole GPU if there is one."""
         if not self.on_ray:
             return job()
         notice(f"{label} on a worker.")
-        (result,) = self._on_ray(call, [job], 1, most_cpus=8)
+        (result,) = _map_on_ray(call, [job], self.place(1, 1, most_cpus=8))
         return result
 
-    def _on_ray(self, job: Any, items: Sequence[Any], useful: int, most_cpus: int) -> Any:
-        placement = self.place(len(items), useful, most_cpus)
-        from mitoray.cluster.pool import pool_map
+    @cached_property
+    def _node_types(self) -> Counter[Node]:
+        if not (self.address or self._callers_ray):
+            return Counter()
+        from mitoray.cluster.capacity import find_node_types
 
-        return self.enter_context(closing(pool_map(job, items, placement)))
+        gpus = self.resources.gpus or GPU_SHARES[-1]
+        return find_node_types(
+            self.resources.cpus or 1, gpus if self._wanted_device == "cuda" else 0
+        )
+
+    def _has_gpus(self) -> bool:
+        return any(node.gpu_room(GPU_SHARES[-1]) for node in self.capacity().nodes if node.cpus)
 
 
-def _here(job: Callable[[Any], Any], items: Sequence[Any], threaded: bool) -> Any:
+def _map_on_ray(*arguments: Any) -> Generator[Any, None, None]:
+    from mitoray.cluster.pool import pool_map
+
+    return pool_map(*arguments)
+
+
+def _map_here(
+    job: Callable[[Any], Any], items: Sequence[Any], device: str, threaded: bool
+) -> Generator[Any, None, None]:
     yield job(items[0])  # alone, since it opens the networks
-    yield from (in_threads if threaded else map)(job, items[1:])
+    yield from in_threads(job, items[1:], device) if threaded else map(job, items[1:])

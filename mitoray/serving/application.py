@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import Field
 from ray import serve
-from ray.serve import context
 
 from mitoray.common.settings import Settings
 from mitoray.common.storage import as_path, is_remote
@@ -13,7 +12,6 @@ from mitoray.serving.guard import TOKEN_VARIABLE
 from mitoray.serving.halves import Classification, Segmentation
 from mitoray.serving.ingress import Ingress
 
-APP_NAME = "mitoray"
 HEALTH = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 60,
@@ -22,10 +20,10 @@ HEALTH = {
 
 
 class AppSettings(Settings):
-    """`cpus` and `gpus` are what each replica reserves. With no CPU, it shares its node's."""
+    """`cpus` and `gpus` are what each replica reserves. Under one CPU, it shares its node's."""
 
     model: str
-    cpus: int = Field(0, ge=0)
+    cpus: float = Field(0, ge=0)
     gpus: float = Field(0, ge=0, le=1)
     max_replicas: int = Field(1, ge=1)
     max_requests: int = Field(48, ge=1)
@@ -66,19 +64,3 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     halves = half(Segmentation, busy=3), half(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
     return ingress(Ingress).bind(*halves, str(model), token, settings.max_requests)
-
-
-def listening_at() -> tuple[str, int]:
-    """A Serve that was running before keeps its own address."""
-    options = context._get_global_client().http_config
-    return options.host, options.port
-
-
-def remove_app(disconnect: bool) -> None:
-    """Lets open requests finish. `serve.shutdown` would end the caller's other applications too."""
-    client = context._get_global_client(raise_if_no_controller_running=False)
-    if client:
-        serve.delete(APP_NAME)
-        if disconnect:  # Serve would take this client for that of the next Ray
-            client.shutdown_cached_handles()
-            context._disconnect()

@@ -26,6 +26,11 @@ def refusal(status: int, detail: str) -> Response:
     return JSONResponse({"detail": detail}, status, _HEADERS.get(status))
 
 
+def route_of(scope: Scope) -> str:
+    """The request's path below the application's own prefix."""
+    return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+
+
 def _is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
 
@@ -38,7 +43,7 @@ class Gate:
     held_bytes: int = 0
 
     def refusal(self, scope: Scope) -> Response | None:
-        headers, guarded = Headers(scope=scope), scope["path"] not in OPEN_PATHS
+        headers, guarded = Headers(scope=scope), route_of(scope) not in OPEN_PATHS
         if guarded and self.token:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(given.encode("latin-1"), self.token.encode())

@@ -17,7 +17,7 @@ import ray
 from ray import serve
 
 from mitoray.cluster.embedded import come_home
-from mitoray.common.device import cpu_count, reserve
+from mitoray.common.device import cpu_count, require_gpu, reserve_cpus
 from mitoray.common.errors import MitorayError, TooLargeError
 from mitoray.common.threads import chunks, this_thread, thread_count
 from mitoray.data.reading import FIELD, open_raster, read_image
@@ -63,22 +63,28 @@ class _Half:
     def __init__(self) -> None:
         enter_replica()
         assigned = ray.get_runtime_context().get_assigned_resources()
-        reserve(int(assigned.get("CPU", 0)) or cpu_count(), assigned.get("GPU", 0) > 0)
+        reserve_cpus(int(assigned.get("CPU", 0)) or cpu_count())
+        self.device = "cuda" if assigned.get("GPU") else "cpu"
+        if self.device == "cuda":
+            require_gpu("Ray reserved a GPU for this replica")
         cv2.setNumThreads(1)
         self.in_hand = 0
         self.pipelines: OrderedDict[str, Pipeline] = OrderedDict()
-        self.opening, self.threads = asyncio.Lock(), ThreadPoolExecutor(thread_count())
+        self.opening = asyncio.Lock()
+        self.threads = ThreadPoolExecutor(thread_count(self.device))
 
-    async def open(self, release: Release) -> None:
+    async def open(self, release: Release) -> str:
+        """Opens the model's networks, and returns the device that they are on."""
         if release.model not in self.pipelines:
             async with self.opening:
                 if release.model not in self.pipelines:
-                    pipeline = Pipeline(await release.bundle)
+                    pipeline = Pipeline(await release.bundle, self.device)
                     await asyncio.to_thread(pipeline.opened, self.PARTS)
                     self.pipelines[release.model] = pipeline
         self.pipelines.move_to_end(release.model)
         while len(self.pipelines) > MODELS_KEPT:
             self.pipelines.popitem(last=False)
+        return self.device
 
     async def _run(
         self, release: Release, job: Callable[[Pipeline], Any], requests: int = 1
@@ -87,7 +93,7 @@ class _Half:
         pipeline = self.pipelines[release.model]
 
         def work() -> Any:
-            this_thread.crowded = min(self.in_hand, thread_count()) >= cpu_count()
+            this_thread.crowded = min(self.in_hand, thread_count(self.device)) >= cpu_count()
             return _or_fault(job, pipeline)
 
         self.in_hand += requests

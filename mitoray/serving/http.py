@@ -4,7 +4,6 @@ import base64
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
-from importlib.metadata import distributions
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -17,9 +16,10 @@ from ray import serve
 from starlette.formparsers import MultiPartParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mitoray import __version__
 from mitoray.common.errors import MitorayError, TooLargeError
 from mitoray.pipeline.results import Classification, Detections, Segmentation
-from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refusal
+from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refusal, route_of
 from mitoray.serving.halves import Upload
 from mitoray.serving.metrics import Metrics
 from mitoray.serving.schema import Classifications, Health, ModelInfo, NamedClassification, Refusal
@@ -112,7 +112,7 @@ def _guarded(app: ASGIApp, paths: set[str]) -> ASGIApp:
         if scope["type"] != "http":
             return await app(scope, receive, send)
         backend, started = _backend(), time.perf_counter()
-        route = scope["path"] if scope["path"] in paths else "other"
+        route = route_of(scope) if route_of(scope) in paths else "other"
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -154,7 +154,7 @@ def build_api() -> FastAPI:
     api = FastAPI(
         title="mitoray",
         summary="Finds mitotic figures in H&E images, for research.",
-        version=next((found.version for found in distributions(name="mitoray")), "0"),
+        version=__version__,
         redoc_url=None,
     )
     api.include_router(_v1())

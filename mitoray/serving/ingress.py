@@ -34,6 +34,7 @@ class _Served:
 
     release: Release
     pipeline: Pipeline
+    devices: dict[str, str]
 
 
 async def _ask(method: Any, *arguments: Any) -> Any:
@@ -78,8 +79,9 @@ class Ingress(Backend):
         """Requests move to the bundle only once both halves have opened it."""
         stored = await asyncio.to_thread(lambda: ray.put(bundle.in_memory()))
         release = Release(bundle.manifest.model_id, stored)
-        await asyncio.gather(*(_ask(half.open, release) for half in self.halves.values()))
-        self.served = _Served(release, Pipeline(bundle))
+        opened = await asyncio.gather(*(_ask(half.open, release) for half in self.halves.values()))
+        devices = dict(zip(self.halves, opened, strict=True))
+        self.served = _Served(release, Pipeline(bundle), devices)
 
     async def _watch(self) -> None:
         """A bundle that failed twice is no copy in progress, and is tried only now and then."""
@@ -102,7 +104,8 @@ class Ingress(Backend):
                 self.refused = str(error)
 
     def info(self) -> ModelInfo:
-        return ModelInfo.of(self.served.pipeline.manifest, update_refused=bool(self.refused))
+        served = self.served
+        return ModelInfo.of(served.pipeline.manifest, served.devices, bool(self.refused))
 
     async def replicas(self) -> dict[str, int]:
         name = serve.get_replica_context().app_name

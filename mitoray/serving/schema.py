@@ -21,10 +21,11 @@ class ModelInfo(BaseModel, frozen=True):
     classifiers: list[str]
     threshold: float
     synthetic: bool
+    devices: dict[str, str]
     update_refused: bool
 
     @classmethod
-    def of(cls, manifest: Manifest, update_refused: bool) -> "ModelInfo":
+    def of(cls, manifest: Manifest, devices: dict[str, str], update_refused: bool) -> "ModelInfo":
         return cls(
             model=manifest.model_id,
             positive=manifest.positive,
@@ -33,6 +34,7 @@ class ModelInfo(BaseModel, frozen=True):
             classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
             threshold=manifest.decision.threshold,
             synthetic=manifest.origin.synthetic,
+            devices=devices,
             update_refused=update_refused,
         )
 

@@ -1,8 +1,9 @@
 """In order: the last test takes a node away."""
 
-import json
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,12 +16,11 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.cluster.placement import Capacity, Node
+from mitoray.api import detection
 from mitoray.cluster.watchdog import end
 from mitoray.cluster.workers import Workers
 from mitoray.common.device import cpu_count
-from mitoray.common.storage import as_path
-from tests.helpers import MITORAY, QUICK, free_port, set_flags, socket_hosts, upload, wait_for
+from tests.helpers import MITORAY, QUICK, as_in_a_terminal, free_port, socket_hosts, wait_for
 
 
 def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unseen, monkeypatch):
@@ -34,6 +34,7 @@ def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unse
         searcher="cboa",
         trials=16,
         address=cluster.address,
+        device="cpu",
     )
     assert (status.trials, status.failed_trials) == (16, 0)
     assert status.quality.f1 > 0.7
@@ -43,8 +44,7 @@ def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unse
     trials = [actor for actor in actors if actor.placement_group_id and actor.node_id]
     assert len({actor.node_id for actor in shards}) == len({a.node_id for a in trials}) == 2
     assert len(trials) <= 4
-    shares = {n for a in trials for name, n in a.required_resources.items() if "GPU" in name}
-    assert shares == {0.5}
+    assert not any("GPU" in name for actor in actors for name in actor.required_resources)
     assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
 
 
@@ -52,7 +52,8 @@ def test_what_cannot_work_is_refused_before_any_work(cluster, fields, tmp_path):
     hidden = shutil.copytree(fields, cluster.hidden / "fields")
     for data, settings, address, message in [
         (hidden, {}, cluster.address, r"case01_2.png: is not visible to the cluster's node"),
-        (fields, {"resources.cpus": 3}, cluster.address, "can never give .* 2 CPUs with 1 GPUs"),
+        (fields, {"resources.cpus": 3}, cluster.address, "can never give .* 2 CPUs with 2 GPUs"),
+        (fields, {}, cluster.address, "reserved a GPU .* none can be used .* --device cpu"),
         (fields, {}, f"127.0.0.1:{free_port()}", "no Ray answers"),
         (fields, {}, f"http://{cluster.dashboard}", "ray job submit"),
     ]:
@@ -79,7 +80,7 @@ def test_workers_keep_to_their_cpus_outlive_a_death_and_pass_errors_on(cluster, 
             raise MitorayError("a.png: is bad.")
         return number, cpu_count()
 
-    with Workers(cluster.address) as workers:
+    with Workers(cluster.address, device="cpu") as workers:
         assert list(workers.map("", job, range(12), worth=3)) == [(n, 1) for n in range(12)]
         assert (tmp_path / "died").exists()
         with pytest.raises(MitorayError, match=r"^a.png: is bad.$"):
@@ -88,59 +89,97 @@ def test_workers_keep_to_their_cpus_outlive_a_death_and_pass_errors_on(cluster, 
             workers.call("", lambda: os._exit(1))
 
 
-def test_nodes_that_an_autoscaler_may_add_count(cluster):
+def test_five_useful_workers_leave_none_of_four_gpus_idle(cluster):
     import ray
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
-    config = ClusterConfig()
-    config.node_group_configs.add(name="big", max_count=2, resources={"CPU": 32, "GPU": 4})
+    class Worker:
+        def gpu(self):
+            return ray.get_runtime_context().get_node_id(), *ray.get_gpu_ids()
+
     with Workers(cluster.address) as workers:
-        workers.check()
-        client = ray._private.worker.global_worker.gcs_client
-        client.report_cluster_config(config.SerializeToString())
-        capacity = Capacity.of_cluster()
-        client.report_cluster_config(ClusterConfig().SerializeToString())
-    assert capacity.planned == [Node(32, 4)] * 2
+        placed = workers.place(jobs=20, useful=5)
+        kind = ray.remote(num_cpus=placed.cpus, num_gpus=placed.gpus)(Worker)
+        actors = [kind.remote() for _ in range(placed.workers)]
+        assert len(set(ray.get([actor.gpu.remote() for actor in actors]))) == 4
 
 
-def test_jobs_train_and_detect_between_storage_uris(cluster, bucket, fields, unseen):
-    data, frames = upload(fields, f"{bucket}/job/fields"), upload(unseen, f"{bucket}/job/frames")
-    run, results = f"{bucket}/job/run", f"{bucket}/job/results"
-    job = ["--runtime-env=jobs/offline.yaml", "--", "sh"]
-    quick = set_flags(QUICK | {"segmenter.steps": 60})
-    trained = cluster.submit(*job, "jobs/default.sh", data, "--out", run, *quick)
-    assert trained.returncode == 0, trained.stdout
-    detected = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", results)
-    assert detected.returncode == 0, detected.stdout
-    assert len(list(as_path(results).glob("case*.csv"))) == 6
-    stored = json.loads(as_path(f"{results}/case07_0.json").read_bytes())
-    assert stored["count"] == mitoray.load(run).detect(unseen / "case07/case07_0.png", 0.25).count
-    doomed = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", "results")
-    assert doomed.returncode and "which Ray deletes after the job" in doomed.stdout
+def test_an_image_that_kills_its_workers_fails_alone(cluster, run, unseen, tmp_path, monkeypatch):
+    class Deadly(detection._Job):
+        def __call__(self, task):
+            if task.path.stem == "case07_1":
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(task)
+
+    monkeypatch.setattr(detection, "_Job", Deadly)
+    batch = mitoray.detect(run, unseen, out=tmp_path, address=cluster.address, device="cpu")
+    (failure,) = batch.failures.values()
+    assert "case07_1.png: could not be searched (it killed every worker" in failure
+    assert len(batch.results) == len(list(tmp_path.glob("case*.csv"))) == 5
 
 
-def test_the_service_starts_from_its_config_file_and_by_address(cluster, run, field, tmp_path):
-    port, expected = free_port(), mitoray.load(run).detect(field, 0.25).count
+def served_count(url, field):
     upload = {"files": {"file": field.read_bytes()}, "data": {"mpp": 0.25}, "timeout": 120}
+    with suppress(httpx.ConnectError):
+        answer = httpx.post(f"{url}/v1/detect", **upload, trust_env=False)
+        return answer.is_success and answer.json()["count"]
 
-    def count():
-        with suppress(httpx.ConnectError):
-            answer = httpx.post(f"http://127.0.0.1:{port}/v1/detect", **upload, trust_env=False)
-            return answer.is_success and answer.json()["count"]
 
+def test_an_idle_service_lets_tune_run_and_frees_its_port(cluster, own_run, field):
+    def start(port):
+        words = ["serve", own_run, f"--port={port}", f"--address={cluster.address}", "--device=cpu"]
+        return psutil.Popen([*MITORAY, *words], stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal)
+
+    ports = free_port(), free_port()
+    with start(ports[0]) as killed:
+        killed.stdout.readline()
+        killed.kill()
+    url = f"http://127.0.0.1:{ports[1]}"
+    with start(ports[1]) as server:
+        try:
+            assert server.stdout.readline().decode().strip() == url
+            assert served_count(url, field) == mitoray.load(own_run).detect(field, 0.25).count
+            assert (
+                mitoray.tune(own_run, trials=4, address=cluster.address, device="cpu").trials == 12
+            )
+        finally:
+            os.killpg(server.pid, signal.SIGINT)
+    assert server.returncode == 130
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_a_deployed_service_keeps_its_scaling_and_outlives_one_beside_it(
+    cluster, run, patch_run, field, tmp_path
+):
+    port, expected = free_port(), mitoray.load(run).detect(field, 0.25).count
+    url = f"http://127.0.0.1:{port}"
     config = (Path(__file__).parents[2] / "serve.yaml").read_text()
     config = config.replace("8000", str(port)).replace("s3://YOUR_BUCKET/run", str(run))
     (tmp_path / "serve.yaml").write_text(config)
     serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
     dashboard = f"--address=http://{cluster.dashboard}"
+    beside = {"address": cluster.address, "device": "cpu"}
     try:
         subprocess.run([*serve, "deploy", tmp_path / "serve.yaml", dashboard], check=True)
-        assert wait_for(count) == expected
+        assert wait_for(lambda: served_count(url, field)) == expected
         replicas = [a for a in cluster.actors() if a.class_name.startswith("ServeReplica")]
-        assert len({replica.node_id for replica in replicas}) == 3
+        assert len({replica.node_id for replica in replicas if replica.state == "ALIVE"}) == 3
         assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
-        with mitoray.service(run, port=0, address=cluster.address) as url:
-            assert (url, count()) == (f"http://127.0.0.1:{port}", expected)
+        deployments = cluster.get("api/serve/applications/")["applications"]["mitoray"][
+            "deployments"
+        ]
+        scaling = deployments["segmentation"]["deployment_config"]["autoscaling_config"]
+        assert (scaling["max_replicas"], scaling["target_ongoing_requests"]) == (4, 3)
+        with pytest.raises(MitorayError, match=r"Stop one of them: .*mitoray:segmentation"):
+            mitoray.detect(run, field, out=tmp_path / "out", **beside)
+        with pytest.raises(MitorayError, match=f"--port {port} to serve beside"):
+            mitoray.serve(patch_run, port=free_port(), **beside)
+        with mitoray.service(patch_run, port=port, **beside) as second:
+            model = httpx.get(f"{second}/v1/model", trust_env=False).json()["model"]
+            assert model == mitoray.load(patch_run).model_id
+            page = httpx.get(second, trust_env=False, follow_redirects=True)
+            assert str(page.url.join("v1/model")) == f"{second}/v1/model"
+        assert served_count(url, field) == expected
     finally:
         subprocess.run([*serve, "shutdown", "--yes", dashboard], check=True)
 
@@ -150,19 +189,24 @@ def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(cluster, own_run):
         return len(list(Path(own_run).glob("search/*/*.json")))
 
     def busy_worker(node):
-        for process in cluster.processes(node):
+        for process in cluster.processes_of(node):
             with suppress(psutil.NoSuchProcess):
                 if "".join(process.cmdline()).endswith(".train"):
                     return process
 
-    flags = ["--trials=70", "--set=resources.workers=4", "--set=search.stop_early=false"]
+    flags = [
+        "--trials=70",
+        "--set=resources.workers=4",
+        "--set=search.stop_early=false",
+        "--device=cpu",
+    ]
     command = psutil.Popen([*MITORAY, "tune", own_run, *flags, f"--address={cluster.address}"])
     try:
         wait_for(lambda: trials() > 10)
         wait_for(lambda: busy_worker(0)).kill()
         time.sleep(0.5)
         wait_for(lambda: busy_worker(1))
-        end(cluster.processes(1))
+        end(cluster.processes_of(1))
         assert trials() < 78
         assert command.wait(240) == 0
     finally:

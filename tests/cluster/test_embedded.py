@@ -18,7 +18,9 @@ def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
     with embedded_ray():
         import ray
 
-        settled = ray.remote(lambda: Placement(1, 1, 0).settle() or (Path.home(), cpu_count()))
+        settled = ray.remote(
+            lambda: Placement(1, 1, 0).prepare_worker() or (Path.home(), cpu_count())
+        )
         assert ray.get(settled.remote()) == (Path.home(), 1)
         started = set(psutil.Process().children(recursive=True)) - others
         assert socket_hosts(started) == {"127.0.0.1"}

@@ -9,10 +9,12 @@ import jsonschema
 import pytest
 import yaml
 from ray._common.utils import import_attr
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
+from mitoray.cluster.capacity import node_types_of
+from mitoray.cluster.placement import Node
 from mitoray.training.config import PRESETS
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +37,19 @@ def test_the_cluster_fits_rays_schema_scales_from_zero_and_is_closed():
         assert interface["Groups"] and interface["AssociatePublicIpAddress"] is False
     head, worker = (config[f"{role}_start_ray_commands"][-1] for role in ("head", "worker"))
     assert "--dashboard-host=127.0.0.1" in head
-    assert all(command.startswith("RAY_AUTH_MODE=token ") for command in (head, worker))
+    start = "ulimit -n 65536; RAY_AUTH_MODE=token ray start"
+    assert head.startswith(start) and worker.startswith(start)
+
+
+def test_with_rays_defaults_added_a_node_logs_in_sees_its_gpu_and_installs_nothing():
+    config = prepare_config(read("cluster.yaml"))
+    assert node_types_of(config) == {Node(8, 1): 4}
+    assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+    assert "'.[aws]'" in (ROOT / "Dockerfile").read_text()
+    docker, (login,) = config["docker"], config["initialization_commands"]
+    assert "docker login" in login and login.endswith(docker["image"].partition("/")[0])
+    assert config["provider"]["region"] in login
+    assert "--env NVIDIA_VISIBLE_DEVICES=all" in docker["worker_run_options"]
 
 
 def test_the_rayjob_asks_for_a_token_and_runs_an_entry_point_of_the_image():
