@@ -1,7 +1,9 @@
 import shutil
 import subprocess
 import sys
+import tarfile
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -70,6 +72,14 @@ def run(tmp_path_factory, fields, unseen):
 @pytest.fixture
 def own_run(run, tmp_path):
     return shutil.copytree(run, tmp_path / "run")
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Two runs and a results folder as mitoray 0.3.0 left them, with their synthetic data."""
+    with tarfile.open(Path(__file__).with_name("released-0.3.0.tar.xz")) as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """`detect`, over files and folders. It resumes, and one bad file does not stop the rest."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +9,15 @@ from pathlib import Path
 from mitoray.api.batches import LARGE_BYTES, Batch, list_inputs
 from mitoray.cluster.jobs import lasting
 from mitoray.cluster.workers import Workers
+from mitoray.common.device import check_device_name, require_gpu
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import digest_of, fingerprint_of, key_of
+from mitoray.common.files import (
+    WHOLLY_FINGERPRINTED_BYTES,
+    digest_of,
+    fingerprint_of,
+    key_of,
+    write_atomically,
+)
 from mitoray.common.progress import notice
 from mitoray.common.storage import Paths, reachable
 from mitoray.data.listing import SLIDE_SUFFIXES, find_files
@@ -19,7 +27,8 @@ from mitoray.pipeline.hotspot import WINDOW_MM2
 from mitoray.pipeline.outputs import Results
 from mitoray.pipeline.overview import draw_overview
 from mitoray.pipeline.pipeline import Pipeline, check_window
-from mitoray.pipeline.results import Detections
+from mitoray.pipeline.receipts import Receipt
+from mitoray.pipeline.results import Detections, Findings, list_rejected
 
 
 @dataclass(frozen=True)
@@ -29,23 +38,53 @@ class _Task:
     roi: Path | None
 
 
+@dataclass(frozen=True)
+class _Work:
+    """An image that has no finished result. `key` covers all that its result will depend on."""
+
+    task: _Task
+    receipt: Receipt
+    key: str
+    is_large: bool
+
+
 @dataclass
 class _Job:
-    """A fault in a file is returned, not raised."""
+    """Whatever goes wrong with one file is returned, not raised."""
 
     pipeline: Pipeline
     hotspot_mm2: float
 
-    def __call__(self, task: _Task) -> tuple[Detections, bytes | None] | MitorayError:
+    def __call__(self, task: _Task) -> Findings | MitorayError:
+        self.pipeline.opened()
         try:
-            with open_raster(task.path, task.mpp) as raster:
-                survey = self.pipeline.search(raster, task.roi, task.path.name)
-                result = self.pipeline.detections(survey, self.hotspot_mm2)
-                if not (raster.pyramid.is_slide or result.hotspot):
-                    return result, None
-                return result, draw_overview(raster, survey.chart, result, task.path.name)
+            return self._search(task)
         except MitorayError as error:
             return error
+        except Exception as error:
+            if self.pipeline.device == "cuda":
+                require_gpu(f"{task.path} was being searched on a GPU")
+            return _cannot_search(task, f"{type(error).__name__}: {error}")
+
+    def _search(self, task: _Task) -> Findings:
+        with open_raster(task.path, task.mpp) as raster:
+            survey = self.pipeline.search(raster, task.roi, task.path.name)
+            result = self.pipeline.detections(survey, self.hotspot_mm2)
+            overview = None
+            if raster.pyramid.is_slide or result.hotspot:
+                overview = draw_overview(raster, survey.chart, result, task.path.name)
+            return Findings(result, list_rejected(survey, result.threshold), overview)
+
+
+def _cannot_search(task: _Task, cause: str) -> MitorayError:
+    return MitorayError(
+        f"{task.path}: could not be searched ({cause}). It may be damaged, or need more memory:"
+        " export it again, or repeat the command on a larger machine."
+    )
+
+
+def _killed_workers(task: _Task, cause: str) -> MitorayError:
+    return _cannot_search(task, f"it killed every worker that tried: {cause}")
 
 
 def detect(
@@ -57,54 +96,29 @@ def detect(
     roi: str | Path | None = None,
     hotspot_mm2: float = WINDOW_MM2,
     address: str | None = None,
+    device: str | None = None,
 ) -> Batch[Detections]:
     """Writes each image's files into `out`, and a row of summary.csv."""
-    results = Results(lasting(reachable(out)))
-    if results.folder.is_file():
+    folder = lasting(reachable(out))
+    if folder.is_file():
         raise UsageError(f"{out}: is a file. Give --out a folder.")
     check_window(hotspot_mm2)
+    check_device_name(device)
     inputs = list_inputs(images, mpp)
     rois = _regions(roi, list(inputs))
     pipeline = Pipeline(open_bundle(model))
     pipeline.require_segmenter()
-    batch, keys, groups = Batch[Detections](), {}, defaultdict(list)
-
-    def fail(path: Path, error: MitorayError) -> None:
-        batch.fail(path, error)
-        results.fail(path, str(error))
-
-    for path, own_mpp in inputs.items():
-        task = _Task(path, own_mpp, rois.get(path))
-        try:
-            stat = path.stat()
-            content = fingerprint_of(path), stat.st_mtime if stat.st_size > 2**23 else None
-        except OSError as error:
-            fail(path, MitorayError(f"{path}: cannot be read ({error}). Check its permissions."))
-            continue
-        asked = task.mpp, task.roi and digest_of(task.roi), hotspot_mm2
-        keys[path] = key_of(content, asked, pipeline.model_id)
-        if done := results.finished(path, keys[path]):
-            batch.results[path] = done
-        else:
-            groups[stat.st_size > LARGE_BYTES or path.suffix.lower() in SLIDE_SUFFIXES].append(task)
-    if batch.results:
-        notice(f"Kept the finished results of {len(batch.results)} of {len(inputs)} images.")
+    results, batch = Results(folder), Batch[Detections]()
+    tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
     try:
-        with Workers(address, all_gpus=len(groups[True]) > 1) as workers:
-            if tasks := groups[False] + groups[True]:
-                workers.check([task.path for task in tasks] + list(rois.values()))
-                bundle = pipeline.bundle
-                pipeline = Pipeline(bundle.in_memory()) if workers.on_ray else pipeline.opened()
-            for large, group in sorted(groups.items()):
-                sent = list(map(_absolute, group)) if workers.on_ray else group
-                job, worth = _Job(pipeline, hotspot_mm2), 1 if large else 16
-                answers = workers.map("Detecting", job, sent, worth)
-                for task, answer in zip(group, answers, strict=True):
-                    if isinstance(answer, MitorayError):
-                        fail(task.path, answer)
-                    else:
-                        results.write(task.path, keys[task.path], *answer)
-                        batch.results[task.path] = answer[0]
+        if work := _find_unfinished(tasks, (hotspot_mm2, pipeline.model_id), results, batch):
+            several_slides = sum(item.is_large for item in work) > 1
+            with Workers(address, device=device, all_gpus=several_slides) as workers:
+                workers.check([item.task.path for item in work] + list(rois.values()))
+                workers.announce_device()
+                bundle = pipeline.bundle.in_memory() if workers.on_ray else pipeline.bundle
+                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2)
+                _search_all(workers, job, work, results, batch)
     except BaseException:
         with suppress(MitorayError):  # the first fault is the one to tell
             results.summarise()
@@ -113,6 +127,63 @@ def detect(
     batch.results = {path: batch.results[path] for path in inputs if path in batch.results}
     _tell_notes(batch)
     return batch
+
+
+def _find_unfinished(
+    tasks: list[_Task], settings: object, results: Results, batch: Batch[Detections]
+) -> list[_Work]:
+    """Returns the work to do. Finished results and unreadable files go straight into `batch`."""
+    work = []
+    for task in tasks:
+        path = task.path
+        try:
+            stat, fingerprint = path.stat(), fingerprint_of(path)
+        except OSError as cause:
+            error = MitorayError(f"{path}: cannot be read ({cause}). Check its permissions.")
+            batch.fail(path, error)
+            results.fail(results.receipts.find(path, None), str(error))
+            continue
+        changed_at = stat.st_mtime if stat.st_size > WHOLLY_FINGERPRINTED_BYTES else None
+        key = key_of(fingerprint, changed_at, task.mpp, task.roi and digest_of(task.roi), settings)
+        receipt = results.receipts.find(path, fingerprint)
+        if done := results.finished(receipt, key):
+            batch.results[path] = done
+        else:
+            is_large = stat.st_size > LARGE_BYTES or path.suffix.lower() in SLIDE_SUFFIXES
+            work.append(_Work(task, receipt, key, is_large))
+    if batch.results:
+        notice(f"Kept the finished results of {len(batch.results)} of {len(tasks)} images.")
+    return work
+
+
+def _search_all(
+    workers: Workers, job: _Job, work: list[_Work], results: Results, batch: Batch[Detections]
+) -> None:
+    """Searches small images many to a worker, and then slides one by one."""
+    for is_large in False, True:
+        group = [item for item in work if item.is_large == is_large]
+        in_turn: Iterable[_Work] = group
+        if is_large and not workers.on_ray:
+            group.sort(key=lambda item: results.receipts.attempt_marker(item.receipt).exists())
+            in_turn = _mark_attempts(group, results)
+        tasks = [_absolute(item.task) if workers.on_ray else item.task for item in group]
+        answers = workers.map("Detecting", job, tasks, 1 if is_large else 16, _killed_workers)
+        for item, answer in zip(in_turn, answers, strict=True):
+            if isinstance(answer, MitorayError):
+                batch.fail(item.task.path, answer)
+                results.fail(item.receipt, str(answer))
+            else:
+                results.write(item.receipt, item.key, answer)
+                batch.results[item.task.path] = answer.result
+
+
+def _mark_attempts(slides: list[_Work], results: Results) -> Iterator[_Work]:
+    """Marks each slide while it is in hand, so that one that kills us comes last next time."""
+    for slide in slides:
+        marker = results.receipts.attempt_marker(slide.receipt)
+        write_atomically(marker, "")
+        yield slide
+        marker.unlink(missing_ok=True)
 
 
 def _absolute(task: _Task) -> _Task:

@@ -1,13 +1,12 @@
 """A bundle on disk: files named by their content, and a manifest that is written last."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import KEY_LENGTH, write_atomically
+from mitoray.common.files import digest_bytes, link_or_copy, write_atomically
 from mitoray.common.storage import reachable
 from mitoray.pipeline.manifest import FORMAT_VERSION, Manifest
 
@@ -15,7 +14,7 @@ MANIFEST = "manifest.json"
 
 
 def file_name(role: str, content: bytes, suffix: str) -> str:
-    return f"{role}-{hashlib.sha256(content).hexdigest()[:KEY_LENGTH]}{suffix}"
+    return f"{role}-{digest_bytes(content)}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -64,10 +63,23 @@ def _read_manifest(path: Path) -> Manifest:
 
 
 def write_bundle(folder: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> Bundle:
-    """At every moment the folder holds a whole model: the old one until the manifest changes."""
-    before = open_bundle(folder).manifest.files if (folder / MANIFEST).exists() else []
+    """Writes a bundle. The folder holds a whole model throughout: the old one, then the new."""
     for name in manifest.files:
         write_atomically(folder / name, contents[name])
+    return _complete(folder, manifest)
+
+
+def copy_bundle(bundle: Bundle, folder: Path) -> None:
+    """As `write_bundle`, from a bundle on disk, whose files the copy shares where it can."""
+    if (folder / MANIFEST).exists() and open_bundle(folder).manifest == bundle.manifest:
+        return
+    for name in bundle.manifest.files:
+        link_or_copy(bundle.folder / name, folder / name)
+    _complete(folder, bundle.manifest)
+
+
+def _complete(folder: Path, manifest: Manifest) -> Bundle:
+    before = open_bundle(folder).manifest.files if (folder / MANIFEST).exists() else []
     write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1))
     for name in set(before) - set(manifest.files):
         (folder / name).unlink(missing_ok=True)

@@ -1,20 +1,40 @@
-"""A result in other tools' formats."""
+"""A result as files, in our own and other tools' formats."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mitoray.data.formats.geojson import collection, feature, polygon
-from mitoray.pipeline.results import Detections
+from mitoray.data.listing import OVERVIEW_SUFFIX
+from mitoray.pipeline.results import Detections, Findings, Point
+from mitoray.pipeline.summary import COLUMNS
 
 GREEN, ORANGE = (0, 200, 120), (255, 140, 0)
-SUMMARY_COLUMNS = (
-    "image", "name", "count", "tissue_mm2", "density_per_mm2", "hotspot_count", "hotspot_mm2",
-    "mitotic_score", "mpp", "model", "notes", "error",
-)  # fmt: skip
+SUMMARY_NAME = "summary"
+
+
+def file_names(name: str) -> list[str]:
+    """Every file that an image of this name may get. Its JSON is written last."""
+    plain = [f"{name}{suffix}" for suffix in (".csv", ".geojson", OVERVIEW_SUFFIX)]
+    return [*plain, f"midog/{name}.json", f"{name}.json"]
+
+
+def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
+    """Returns the content of each of an image's files."""
+    result = findings.result
+    values = {"image": image, **result.model_dump(exclude={"detections"})}
+    contents = (
+        as_csv(result).encode(),
+        json.dumps(as_geojson(result)).encode(),
+        findings.overview,
+        json.dumps(as_midog(result, findings.rejected)).encode(),
+        json.dumps(values, indent=1).encode(),
+    )
+    return {
+        file: content for file, content in zip(file_names(name), contents, strict=True) if content
+    }
 
 
 def as_csv(result: Detections) -> str:
@@ -42,34 +62,26 @@ def as_geojson(result: Detections) -> dict[str, Any]:
     return collection(features, result.model)
 
 
-def as_midog(result: Detections) -> dict[str, Any]:
-    """In millimetres."""
+def as_midog(result: Detections, rejected: Sequence[Point]) -> dict[str, Any]:
+    """In millimetres. The challenges' average precision needs the rejected candidates too."""
+    classes: dict[str, Sequence[Point]] = {
+        "mitotic figure": result.detections,
+        "non-mitotic figure": rejected,
+    }
     points = [
         {
-            "name": "mitotic figure",
+            "name": name,
             "point": [round(px * result.mpp / 1000, 6) for px in (found.x, found.y)] + [0],
             "probability": found.probability,
         }
-        for found in result.detections
+        for name, cells in classes.items()
+        for found in cells
     ]
     return {"type": "Multiple points", "points": points, "version": {"major": 1, "minor": 0}}
 
 
 def summary_row(result: Detections) -> dict[str, Any]:
-    row = result.model_dump(include=set(SUMMARY_COLUMNS)) | {"notes": " ".join(result.notes)}
+    row = result.model_dump(include=set(COLUMNS)) | {"notes": " ".join(result.notes)}
     if spot := result.hotspot:
         row |= {"hotspot_count": spot.count, "hotspot_mm2": spot.area_mm2}
     return row
-
-
-def as_table(rows: Iterable[Mapping[str, Any]]) -> str:
-    text = io.StringIO()
-    table = csv.DictWriter(text, SUMMARY_COLUMNS, lineterminator="\n")
-    table.writeheader()
-    table.writerows({name: _inert(cell) for name, cell in row.items()} for row in rows)
-    return text.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts as a formula does."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in set("=+-@") else cell

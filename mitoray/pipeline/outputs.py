@@ -1,109 +1,138 @@
-"""The folder that `detect` writes: whose each name is, and which results are finished."""
+"""The folder that `detect` writes. What a person has changed there is never replaced."""
 
-import json
-from contextlib import suppress
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel
+from mitoray.common.files import digest_bytes, read_if_present, write_atomically
+from mitoray.common.locks import exclusive
+from mitoray.common.progress import notice
+from mitoray.pipeline.exports import SUMMARY_NAME, result_files, summary_row
+from mitoray.pipeline.receipts import Receipt, Receipts
+from mitoray.pipeline.results import Detections, Findings
+from mitoray.pipeline.summary import Table, merge_table, render_table
 
-from mitoray.common.files import key_of, write_atomically
-from mitoray.common.storage import make_folder, read_whole
-from mitoray.data.listing import OVERVIEW_SUFFIX
-from mitoray.pipeline.exports import as_csv, as_geojson, as_midog, as_table, summary_row
-from mitoray.pipeline.results import Detections
-
-SUMMARY = "summary"
-
-
-class _Receipt(BaseModel):
-    """Written last. `key` covers all that the result depends on, and `sizes` its files."""
-
-    key: str
-    sizes: dict[str, int]
-    result: Detections
-
-
-def _files(name: str) -> list[str]:
-    plain = [f"{name}{suffix}" for suffix in (".csv", ".geojson", OVERVIEW_SUFFIX)]
-    return [*plain, f"midog/{name}.json", f"{name}.json"]
+UNEDITED = "unedited"
+"""The subfolder for the new version of a file that a person has edited."""
 
 
 class Results:
+    """Several commands may write into one folder at once."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.hidden = folder, folder / ".mitoray"
-        self.rows: dict[str, dict[str, Any]] = {}
+        self.folder = folder
+        self.receipts = Receipts(folder)
 
-    def finished(self, source: Path, key: str) -> Detections | None:
-        """An earlier command's result for the same input, if its files are whole."""
-        with suppress(FileNotFoundError, ValueError):
-            receipt = _Receipt.model_validate_json(read_whole(self._receipt(source)))
-            sizes = {name: (self.folder / name).stat().st_size for name in receipt.sizes}
-            if (receipt.key, receipt.sizes) == (key, sizes):
-                self._note(source, summary_row(receipt.result), self._name(source))
-                return receipt.result
-        return None
+    def finished(self, receipt: Receipt, key: str) -> Detections | None:
+        """Returns an earlier command's result for the same input, unless a file must be written."""
+        result = self.receipts.read_result(receipt) if receipt.key == key else None
+        if result is None:
+            return None
+        originals = result_files(receipt.name, receipt.row["image"], Findings(result))
+        edited = []
+        for file, digest in receipt.digests.items():
+            content = read_if_present(self.folder / file)
+            if content is None or not (self.folder / _usual_place(file)).exists():
+                return None
+            if digest_bytes(content) == digest:
+                continue
+            if receipt.wrote(file, content) or _is_cut_short(content, originals.get(file, b"")):
+                return None
+            edited.append(file)
+        for file in edited:
+            notice(f"{self.folder / file}: keeps your edits. Delete it to get the model's again.")
+        self.receipts.save(receipt)
+        return result
 
-    def write(self, source: Path, key: str, result: Detections, overview: bytes | None) -> None:
-        name = self._name(source)
-        files = _files(name)
-        for stale in self._receipt(source), self.folder / files[-1], self.folder / files[2]:
-            stale.unlink(missing_ok=True)
-        values = {"image": str(source), **result.model_dump(exclude={"detections"})}
-        contents = (
-            as_csv(result).encode(),
-            json.dumps(as_geojson(result)).encode(),
-            overview,
-            json.dumps(as_midog(result)).encode(),
-            json.dumps(values, indent=1).encode(),
-        )
-        written = {file: content for file, content in zip(files, contents, strict=True) if content}
-        for file, content in written.items():
-            write_atomically(self.folder / file, content)
-        sizes = {file: len(content) for file, content in written.items()}
-        receipt = _Receipt(key=key, sizes=sizes, result=result)
-        write_atomically(self._receipt(source), receipt.model_dump_json())
-        self._note(source, summary_row(result), name)
+    def write(self, receipt: Receipt, key: str, findings: Findings) -> None:
+        name = self.receipts.claim_name(receipt)
+        contents = result_files(name, receipt.row["image"], findings)
+        placed = {
+            self._place(receipt, file, content): content for file, content in contents.items()
+        }
+        self.receipts.write_result(receipt, key, findings.result)
+        self._replace(receipt, key, {"name": name} | summary_row(findings.result), placed)
 
-    def fail(self, source: Path, error: str) -> None:
-        self._note(source, {"error": error}, "")
+    def fail(self, receipt: Receipt, error: str) -> None:
+        """Notes the error, and withdraws the image's earlier results."""
+        for file in receipt.digests:
+            content = read_if_present(self.folder / file)
+            if content is not None and not receipt.wrote(file, content):
+                notice(f"{self.folder / file}: is out of date, but is kept for your edits.")
+        self._replace(receipt, None, {"error": error}, {})
 
     def summarise(self) -> None:
-        """Rows of earlier commands into this folder are kept."""
-        store, rows = self.hidden / "summary.rows", {}
-        with suppress(FileNotFoundError, ValueError):
-            rows = json.loads(read_whole(store))
-        rows |= self.rows
-        write_atomically(store, json.dumps(rows))
-        table = as_table(sorted(rows.values(), key=lambda row: row["image"]))
-        name = self._claim(SUMMARY, key_of(SUMMARY))
-        write_atomically(self.folder / f"{name}.csv", table.encode(errors="backslashreplace"))
+        """Brings summary.csv up to date, with a row for each input of any command."""
+        with exclusive(self.receipts.folder, wait=True):
+            rows = {receipt.id: receipt.row for receipt in self.receipts.read_all()}
+            written = self.receipts.read_tables()
+            for file in _places(f"{SUMMARY_NAME}.csv"):
+                if self._update_table(file, written.get(file, {}), rows):
+                    break
+            self.receipts.write_tables(written | {file: rows})
+        if file != f"{SUMMARY_NAME}.csv":
+            self._tell_moved(file)
 
-    def _note(self, source: Path, row: dict[str, Any], name: str) -> None:
-        self.rows[_owner(source)] = {"image": str(source), "name": name} | row
+    def _update_table(self, file: str, written: Table, rows: Table) -> bool:
+        """Returns whether the table at `file` could take `rows` without losing an edit."""
+        content = read_if_present(self.folder / file)
+        if content is None or content == render_table(written):
+            updated: bytes | None = render_table(rows)
+        else:
+            updated = merge_table(content, written, rows)
+        if updated is not None and updated != content:
+            write_atomically(self.folder / file, updated)
+        return updated is not None
 
-    def _receipt(self, source: Path) -> Path:
-        return self.hidden / f"{_owner(source)}.receipt"
+    def _place(self, receipt: Receipt, file: str, content: bytes) -> str:
+        """Returns the first place for `file` that holds nothing of a person's."""
 
-    def _name(self, source: Path) -> str:
-        return self._claim(source.stem, _owner(source))
+        def is_free(place: str) -> bool:
+            there = read_if_present(self.folder / place)
+            if there is None or there == content:
+                return True
+            return receipt.wrote(place, there) or _is_cut_short(there, content)
 
-    def _claim(self, wanted: str, owner: str) -> str:
-        """The name wanted, unless another image or a file of the user's has it.
+        place = next(filter(is_free, _places(file)))
+        if place != file:
+            self._tell_moved(place)
+        return place
 
-        A hidden file records whose a name is, so the rule holds from one command to the next.
-        """
-        for name in (wanted, f"{wanted}-{owner[:8]}"):
-            claim = self.hidden / f"{name.casefold()}.owner"
-            if claim.exists() and claim.read_text() == owner:
-                return name
-            if not any((self.folder / file).exists() for file in _files(name)):
-                make_folder(claim.parent)
-                with suppress(FileExistsError), claim.open("xb") as file:
-                    file.write(owner.encode())
-                    return name
-        return f"{wanted}-{owner}"
+    def _replace(
+        self, receipt: Receipt, key: str | None, row: dict[str, object], files: Mapping[str, bytes]
+    ) -> None:
+        """The receipt comes first and knows both versions, so a kill leaves no file unexplained."""
+        present = {
+            file: read_if_present(self.folder / file) for file in receipt.digests | receipt.earlier
+        }
+        earlier = {
+            f: digest_bytes(c) for f, c in present.items() if c is not None and receipt.wrote(f, c)
+        }
+        receipt.key, receipt.earlier = key, earlier
+        receipt.digests = {file: digest_bytes(content) for file, content in files.items()}
+        receipt.row = {"image": receipt.row["image"]} | row
+        self.receipts.save(receipt)
+        for file in earlier.keys() - files.keys():
+            (self.folder / file).unlink(missing_ok=True)
+        for file, content in files.items():
+            write_atomically(self.folder / file, content)
+
+    def _tell_moved(self, place: str) -> None:
+        usual = self.folder / _usual_place(place)
+        notice(f"{usual}: keeps your edits. The new version is {self.folder / place}.")
 
 
-def _owner(source: Path) -> str:
-    return key_of(str(source.resolve()))
+def _places(file: str) -> Iterator[str]:
+    yield from (file, f"{UNEDITED}/{file}")
+    yield from (f"{UNEDITED}-{number}/{file}" for number in itertools.count(2))
+
+
+def _usual_place(place: str) -> str:
+    folder, slash, file = place.partition("/")
+    return file if slash and folder.startswith(UNEDITED) else place
+
+
+def _is_cut_short(content: bytes, whole: bytes) -> bool:
+    """Whether `content` is `whole` broken off within a line, which no person's edit is."""
+    at_the_break = whole[len(content) - 1 : len(content) + 1]
+    return not content or (whole.startswith(content) and b"\n" not in at_the_break)

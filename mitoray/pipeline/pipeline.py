@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mitoray.classifiers.learners import Scorer, load_scorer
-from mitoray.common.device import best_device
+from mitoray.common.device import choose_device
 from mitoray.common.errors import UsageError
 from mitoray.common.onnx_runner import Runner
 from mitoray.common.storage import reachable
@@ -38,7 +38,8 @@ PARTS = ("embedder", "scorers", "segmenter", "referee")
 class Pipeline:
     """Each half opens its networks when first used; `load` opens both at once."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
+        self.device = device
         self.bundle, self.manifest = bundle, bundle.manifest
         self.model_id = bundle.manifest.model_id
 
@@ -67,7 +68,7 @@ class Pipeline:
     @cached_property
     def segmenter(self) -> Segmenter | None:
         part = self.manifest.segmenter
-        return Segmenter(self._runner(part), part.shape) if part else None
+        return Segmenter(self._runner(part), part.shape, self.device) if part else None
 
     @cached_property
     def referee(self) -> Referee | None:
@@ -80,7 +81,7 @@ class Pipeline:
         return Embedder(self._runner(part), part.shape)
 
     def _runner(self, part: SegmenterPart | RefereePart | BackbonePart) -> Runner:
-        return open_network(part.shape, part.files, self.bundle.read, best_device())
+        return open_network(part.shape, part.files, self.bundle.read, self.device)
 
     @cached_property
     def scorers(self) -> list[Scorer]:
@@ -209,6 +210,9 @@ def centre_candidates(patches: Sequence[Image], segmenter: Segmenter | None) -> 
     return Candidates(np.array([patch.size_um / 2 for patch in patches]), logits)
 
 
-def load(model: str | Path) -> Pipeline:
-    """Opens a bundle, or the bundle of a run. Needs no network and runs no pickle."""
-    return Pipeline(open_bundle(model)).opened()
+def load(model: str | Path, device: str | None = None) -> Pipeline:
+    """Opens a bundle, or the bundle of a run. Needs no network and runs no pickle.
+
+    `device` is "cpu" or "cuda"; without one, a GPU is used if it works.
+    """
+    return Pipeline(open_bundle(model), choose_device(device)).opened()

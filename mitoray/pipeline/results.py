@@ -1,6 +1,8 @@
 """What the pipeline answers, alike in Python, in files and over HTTP."""
 
 import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -13,12 +15,15 @@ from mitoray.pipeline.survey import Survey
 from mitoray.segment.outlines import rings_um
 
 
-class Detection(BaseModel, frozen=True):
+class Point(BaseModel, frozen=True):
     """In the image's own pixels, from its top left corner."""
 
     x: float
     y: float
     probability: float
+
+
+class Detection(Point, frozen=True):
     outline: list[tuple[float, float]]
 
 
@@ -51,6 +56,15 @@ class Detections(BaseModel, frozen=True):
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class Findings:
+    """A result with what only its files hold: the candidates below the threshold, and a picture."""
+
+    result: Detections
+    rejected: Sequence[Point] = ()
+    overview: bytes | None = None
+
+
 class Segmentation(BaseModel, frozen=True):
     """`mask` is a PNG of the image's size, in base64: 255 within each candidate from 0.5 up."""
 
@@ -78,6 +92,13 @@ def listed(cells: Cells, chances: np.ndarray, mpp: float) -> list[Detection]:
         Detection(x=x, y=y, probability=round(chance, 4), outline=ring)
         for (x, y), chance, ring in zip(places, chances[order].tolist(), rings, strict=True)
     ]
+
+
+def list_rejected(survey: Survey, threshold: float) -> list[Point]:
+    cells = survey.cells[survey.cells.chances < threshold]
+    places = (cells.points_um / survey.mpp).round(1).tolist()
+    chances = cells.chances.round(6).tolist()
+    return [Point(x=x, y=y, probability=p) for (x, y), p in zip(places, chances, strict=True)]
 
 
 def count(

@@ -61,7 +61,9 @@ class Surveyor:
         coarse, reach_um = coarse_view(raster), self.patch.patch_px * self.patch.mpp / 2 + SEAM_UM
         tiles = plan_tiles(raster, self.segmenter.shape, reach_um, coarse, roi)
         chart, parts, areas_mm2, looks = Chart.blank(raster.bounds_um, coarse), [], [], []
-        with closing(in_threads(partial(self._see, raster), tiles)) as sights:
+        with closing(
+            in_threads(partial(self._see, raster), tiles, self.segmenter.device)
+        ) as sights:
             shown = bar(label, len(tiles), sights) if label and len(tiles) > 1 else sights
             for tile, sight in zip(tiles, shown, strict=True):
                 chart.draw(tile.core_um, sight.picture, sight.tissue)

@@ -12,7 +12,6 @@ from mitoray import MitorayError
 from mitoray.data.reading import read_image
 from mitoray.geometry.points import as_points, nearest_distance
 from mitoray.pipeline.hotspot import find_hotspot, mitotic_score
-from mitoray.pipeline.networks import open_in_torch
 from tests.helpers import places
 
 
@@ -34,15 +33,6 @@ def test_coordinates_are_in_the_pixels_of_the_input(run, field):
 def test_glass_of_any_size_holds_nothing(run, size):
     result = mitoray.load(run).detect(np.full((*size, 3), 245, np.uint8), 0.25)
     assert (result.count, result.tissue_mm2, result.hotspot) == (0, 0, None)
-
-
-def test_the_torch_weights_that_a_gpu_uses_give_the_same_detections(run, field, monkeypatch):
-    expected = mitoray.load(run).detect(field, 0.25)
-    monkeypatch.setattr(
-        "mitoray.pipeline.pipeline.open_network",
-        lambda shape, files, read, device: open_in_torch(shape, read(files.safetensors), "cpu"),
-    )
-    assert places(mitoray.load(run).detect(field, 0.25)) == pytest.approx(places(expected), abs=0.2)
 
 
 def test_a_damaged_or_newer_bundle_is_refused(own_run):

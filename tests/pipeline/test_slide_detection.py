@@ -87,6 +87,7 @@ def test_a_slide_gives_its_count_its_hotspot_and_every_file(run, tissue, slide, 
     assert window.area == pytest.approx(0.2e6 * 16, rel=0.001)
     assert shapely.intersects_xy(window, *found.T).sum() == summary["hotspot"]["count"]
     points = json.loads((tmp_path / "midog/=one.json").read_text())["points"]
+    points = [point for point in points if point["name"] == "mitotic figure"]
     assert np.array([p["point"] for p in points])[:, :2] == pytest.approx(found / 4000, abs=1e-5)
     assert Pillow.open(tmp_path / "=one.overview.jpg").width == 1600
     (row,) = csv.DictReader((tmp_path / "summary.csv").read_text().splitlines())
