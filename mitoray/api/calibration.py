@@ -10,6 +10,7 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 from mitoray.api.inspection import read_data
+from mitoray.common.device import announce_device
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.numbers import sigmoid
 from mitoray.common.progress import bar
@@ -50,12 +51,18 @@ class Calibration(BaseModel, frozen=True):
 
 
 def calibrate(
-    model: str | Path, data: Paths, *, out: str | Path, mpp: float | None = None
+    model: str | Path,
+    data: Paths,
+    *,
+    out: str | Path,
+    mpp: float | None = None,
+    device: str | None = None,
 ) -> Calibration:
     """Writes a bundle for another lab into `out`. Unless a refit gains, it equals `model`."""
-    pipeline, folder = load(model), reachable(out)
+    pipeline, folder = load(model, device), reachable(out)
     manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
-    _check_free(folder, pipeline.bundle.folder)
+    images = manifest.origin.images + [sample.digest for sample in dataset.samples]
+    earlier = _earlier_result(folder, images)
     check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
     samples, place = dataset.samples, dataset.samples[0].path.parent
     if seen := seen_in_training(samples, manifest):
@@ -69,6 +76,7 @@ def calibrate(
             f"{place}: holds too little to measure a gain. Give {FEWEST_MITOSES} mitoses or more,"
             " in two images or more; ten fields with thirty do well."
         )
+    announce_device(pipeline.device)
     rows, looks, cut = _rows(pipeline, samples)
     if len(np.unique(rows.images[rows.labels])) < 2:
         raise MitorayError(
@@ -87,7 +95,7 @@ def calibrate(
             manifest = manifest.model_copy(update={"homes": [*manifest.homes, home]})
     origin = {
         "cases": sorted({*manifest.origin.cases, *dataset.cases}),
-        "images": manifest.origin.images + [sample.digest for sample in samples],
+        "images": images,
         "recipe": CALIBRATED,
     }
     changes = {
@@ -95,6 +103,8 @@ def calibrate(
         "format_version": FORMAT_VERSION,
     }
     manifest = manifest.model_copy(update=changes)
+    if earlier and earlier.model_id != manifest.model_id:
+        raise _not_empty(folder)
     write_bundle(folder, manifest, contents)
     return Calibration(
         out=folder,
@@ -122,13 +132,19 @@ def _margins_now(pipeline: Pipeline, rows: Rows, looks: Looks) -> np.ndarray:
     return np.concatenate(margins)
 
 
-def _check_free(folder: Path, source: Path) -> None:
-    """Only an earlier calibration is replaced."""
-    earlier = (folder / MANIFEST).is_file() and folder.resolve() != source.resolve()
-    if earlier and open_bundle(folder).manifest.origin.recipe == CALIBRATED:
-        return
+def _earlier_result(folder: Path, images: list[str]) -> Manifest | None:
+    """Returns the model in `folder` if this same command may have made it. Refuses any other."""
+    if (folder / MANIFEST).is_file():
+        earlier = open_bundle(folder).manifest
+        if (earlier.origin.recipe, earlier.origin.images) == (CALIBRATED, images):
+            return earlier
     if folder.is_file() or any(folder.glob("*")):
-        raise UsageError(f"{folder}: is not empty. Give --out a new folder for the new model.")
+        raise _not_empty(folder)
+    return None
+
+
+def _not_empty(folder: Path) -> UsageError:
+    return UsageError(f"{folder}: is not empty. Give --out a new folder for the new model.")
 
 
 def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, float | None]:
@@ -148,7 +164,8 @@ def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, f
         ], survey.look
 
     groups, looks = zip(
-        *bar("Finding candidates", len(samples), in_threads(propose, samples)), strict=True
+        *bar("Finding candidates", len(samples), in_threads(propose, samples, pipeline.device)),
+        strict=True,
     )
     cut = None
     if surveyor:

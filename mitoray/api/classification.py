@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from mitoray.api.batches import Batch, list_inputs
+from mitoray.common.device import announce_device
 from mitoray.common.errors import MitorayError
 from mitoray.common.progress import bar
 from mitoray.common.storage import Paths
@@ -13,13 +14,15 @@ from mitoray.pipeline.results import Classification
 
 
 def classify(
-    model: str | Path, patches: Paths, *, mpp: float | None = None
+    model: str | Path, patches: Paths, *, mpp: float | None = None, device: str | None = None
 ) -> Batch[Classification]:
     """Judges the cell in the middle of each patch."""
     inputs, batch = list_inputs(patches, mpp), Batch[Classification]()
+    pipeline = load(model, device)
+    announce_device(pipeline.device)
     groups = chunks(list(inputs.items()), PATCHES_AT_ONCE)
     with bar("Classifying", len(inputs)) as progress:
-        for results, errors in in_threads(partial(_classified, load(model)), groups):
+        for results, errors in in_threads(partial(_classified, pipeline), groups, pipeline.device):
             batch.results |= results
             for path, error in errors.items():
                 batch.fail(path, error)

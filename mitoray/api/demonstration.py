@@ -24,7 +24,7 @@ On your own annotated fields, laid out like {data}:
   mitoray serve RUN"""
 
 
-def demo(out: str | Path = "mitoray-demo") -> Status:
+def demo(out: str | Path = "mitoray-demo", device: str | None = None) -> Status:
     """Trains, tunes, detects and queries the service, and prints what each step gave."""
     run = Run(out)
     if is_remote(run.folder):
@@ -37,16 +37,19 @@ def demo(out: str | Path = "mitoray-demo") -> Status:
     write_fields(training, range(1, 7), fields=4)
     write_fields(test, range(7, 12), fields=2)
 
-    status = train(training, test=test, out=out, set=SETTINGS)
+    status = train(training, test=test, out=out, set=SETTINGS, device=device)
     assert status.quality
     print(f"Trained and tuned in {status.trials} trials. Report: {status.report}")
     print(f"F1 on {len(status.quality.cases)} unseen synthetic cases: {status.quality.f1:.2f}")
 
     field, results = min(test.glob("*/*.png")), run.folder / "detections"
-    found = detect(out, field, out=results, mpp=MPP).results[field]
+    found = detect(out, field, out=results, mpp=MPP, device=device).results[field]
     print(f"Detected {found.count} mitoses in {field.name}. Files: {results}")
 
-    with service(out, port=0) as url, httpx.Client(trust_env=False, timeout=60) as client:
+    with (
+        service(out, port=0, device=device) as url,
+        httpx.Client(trust_env=False, timeout=60) as client,
+    ):
         upload = {"file": field.read_bytes()}
         answer = client.post(
             f"{url}/v1/detect", files=upload, data={"mpp": MPP}, headers=client_headers()

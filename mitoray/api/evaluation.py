@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from mitoray.api.inspection import read_data
+from mitoray.common.device import announce_device
 from mitoray.common.errors import UsageError
 from mitoray.common.files import key_of, write_atomically
 from mitoray.common.progress import bar
@@ -14,24 +15,30 @@ from mitoray.common.threads import chunks, in_threads
 from mitoray.data.rasters import Raster
 from mitoray.data.records import Sample
 from mitoray.evaluation.assessment import Answer, assess, check_comparable
-from mitoray.evaluation.report import render_report
+from mitoray.evaluation.report import is_report, render_report
 from mitoray.evaluation.scores import Evaluation
 from mitoray.pipeline.pipeline import PATCHES_AT_ONCE, Pipeline, load
 
 
 def evaluate(
-    model: str | Path, data: Paths, *, mpp: float | None = None, report: str | Path | None = None
+    model: str | Path,
+    data: Paths,
+    *,
+    mpp: float | None = None,
+    report: str | Path | None = None,
+    device: str | None = None,
 ) -> Evaluation:
     """Scores `model` at its stored threshold, and writes a report.
 
     By default the report goes under `evaluations/`: in the run, if `model` is one that can be
     written to, and otherwise in the working directory.
     """
-    if report and reachable(report).suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{report}: the report is a web page. Give a name that ends in .html.")
-    pipeline, place = load(model), as_path(model)
+    if report:
+        _check_report_path(reachable(report))
+    pipeline, place = load(model, device), as_path(model)
     manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
     check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
+    announce_device(pipeline.device)
     assessment = assess(answers(pipeline, dataset.samples), manifest)
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
@@ -42,6 +49,15 @@ def evaluate(
     title = f"{place.resolve().name} on {', '.join(names)}"
     write_atomically(as_path(report), render_report(title, manifest, assessment))
     return assessment.evaluation.model_copy(update={"report": str(report)})
+
+
+def _check_report_path(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{path}: the report is a web page. Give a name that ends in .html.")
+    if path.exists() and not is_report(path.read_bytes()):
+        raise UsageError(
+            f"{path}: is there already, and is no report of mitoray's. Give a new name."
+        )
 
 
 def answers(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Answer]:
@@ -55,5 +71,5 @@ def answers(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Answer]:
         return [(s, row.candidates, row.chances) for s, row in zip(group, rows, strict=True)]
 
     job, size = (of_patches, PATCHES_AT_ONCE) if samples[0].is_patch else (of_fields, 1)
-    answers = chain.from_iterable(in_threads(job, chunks(samples, size)))
+    answers = chain.from_iterable(in_threads(job, chunks(samples, size), pipeline.device))
     return iter(bar("Evaluating", len(samples), answers))

@@ -12,6 +12,7 @@ import shapely.affinity
 
 from mitoray.api.batches import Batch, list_inputs
 from mitoray.api.inspection import read_data
+from mitoray.common.device import announce_device
 from mitoray.common.errors import MitorayError, UsageError
 from mitoray.common.files import write_atomically
 from mitoray.common.progress import bar, notice
@@ -46,13 +47,14 @@ def review(
     annotated: bool = False,
     count: int = 100,
     mpp: float | None = None,
+    device: str | None = None,
 ) -> Batch[Sheet]:
     """Writes NAME.geojson into `out` for each image that holds one of the `count` questions.
 
     Of new images, they are the most doubtful candidates. Of `annotated` data, or without any of
     the run's own, they are the likeliest mitoses that nobody marked.
     """
-    folder, pipeline, batch = reachable(out), load(model), Batch[Sheet]()
+    folder, pipeline, batch = reachable(out), load(model, device), Batch[Sheet]()
     pipeline.require_segmenter()
     if count < 1:
         raise UsageError(f"There cannot be {count} questions. Give --count 1 or more.")
@@ -60,6 +62,7 @@ def review(
         raise UsageError(
             f"{out}: could hold corrections. Give --out a new folder, not '{REVIEWED}'."
         )
+    announce_device(pipeline.device)
     if data and not annotated:
         made = list(_doubtful(pipeline, list_inputs(data, mpp), count, batch))
     else:
@@ -84,7 +87,7 @@ def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheet
     def search(field: Sample) -> Cells:
         return sheets.unmarked(field, pipeline.search(Raster.of(View(field).read())).cells)
 
-    found = list(bar("Searching", len(fields), in_threads(search, fields)))
+    found = list(bar("Searching", len(fields), in_threads(search, fields, pipeline.device)))
     masks = sheets.highest([cells.chances for cells in found], count)
     by_image = defaultdict(list)
     for field, cells, mask in zip(fields, found, masks, strict=True):

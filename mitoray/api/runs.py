@@ -1,4 +1,4 @@
-"""`train`, `tune` and `status`."""
+"""The verbs on a run: `train`, `tune`, `status`, `models` and `rollback`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ from mitoray.common.errors import UsageError
 from mitoray.common.settings import validate
 from mitoray.common.storage import Paths, reachable
 from mitoray.training.config import Config, merged, read_config_file, with_folders
+from mitoray.training.history import StoredModel, list_models, roll_back
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
 from mitoray.training.status import Status, read_status
@@ -28,6 +29,7 @@ def train(
     seed: int | None = None,
     mpp: float | None = None,
     address: str | None = None,
+    device: str | None = None,
 ) -> Status:
     """Trains a model into the run folder `out`, or resumes it. `set` takes dotted keys."""
     run = Run(out)
@@ -39,7 +41,7 @@ def train(
     plan = make_plan(with_folders(with_folders(values, "data", data), "test", test))
     from mitoray.training.flow import train_run  # after the checks: it is slow to import
 
-    train_run(run, plan, address)
+    train_run(run, plan, address, device)
     return read_status(run)
 
 
@@ -51,8 +53,9 @@ def tune(
     trials: int | None = None,
     set: Mapping[str, Any] | None = None,
     address: str | None = None,
+    device: str | None = None,
 ) -> Status:
-    """Runs `trials` more trials from the run's cache, and keeps the better bundle."""
+    """Runs `trials` more trials from the run's cache, and replaces the bundle if they beat it."""
     folder, changes = Run(run), merged({}, set or {})
     lasting(folder.folder)
     # Resources were asked of the cluster that trained the run, which need not be this one.
@@ -69,13 +72,30 @@ def tune(
         )
     from mitoray.training.flow import tune_run
 
-    tune_run(folder, settings, address)
+    tune_run(folder, settings, address, device)
     return read_status(folder)
 
 
 def status(run: str | Path) -> Status:
     """The stages done, the trials so far and the best of them."""
     return read_status(Run(run))
+
+
+def models(run: str | Path) -> list[StoredModel]:
+    """Lists every model that the run has had, the oldest first."""
+    return list_models(Run(run))
+
+
+def rollback(run: str | Path, model: str | None = None) -> Status:
+    """Makes an earlier model the run's bundle again, with its configuration and its report.
+
+    `model` is an id or its start. Without one, it is the model that the bundle replaced.
+    """
+    folder = Run(run)
+    folder.record()
+    with folder.locked():
+        roll_back(folder, model)
+    return read_status(folder)
 
 
 def _search_flags(

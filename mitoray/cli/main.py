@@ -1,5 +1,6 @@
 """The commands. Progress goes to stderr and results to stdout."""
 
+import os
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,14 +42,37 @@ Settings = Annotated[
 Address = Annotated[
     str | None, typer.Option(metavar="RAY", help="A Ray cluster to work on: HOST:PORT, or auto.")
 ]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="cpu|cuda", help="Where the networks run. By default, a GPU if one works."
+    ),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mitoray {mitoray.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
 def demo(
     out: Annotated[str, typer.Option(help="The run folder.")] = "mitoray-demo",
+    device: Device = None,
 ) -> None:
     """Run the whole flow on generated tissue."""
-    mitoray.demo(out)
+    mitoray.demo(out, device)
 
 
 @app.command()
@@ -77,6 +101,7 @@ def train(
     seed: Annotated[int | None, typer.Option(help="The seed of every random choice.")] = None,
     mpp: Mpp = None,
     address: Address = None,
+    device: Device = None,
 ) -> None:
     """Train and tune a model. Repeat the command to resume."""
     result = mitoray.train(
@@ -92,6 +117,7 @@ def train(
         seed=seed,
         mpp=mpp,
         address=address,
+        device=device,
     )
     print(text.status(result))
 
@@ -104,11 +130,18 @@ def tune(
     trials: Trials = None,
     settings: Settings = None,
     address: Address = None,
+    device: Device = None,
 ) -> None:
-    """Search on from a run's cache, and keep the better bundle."""
+    """Search on from a run's cache, and replace the bundle if that beats it."""
     changes = dict(map(_setting, settings or ()))
     result = mitoray.tune(
-        run, searcher=searcher, classifier=classifier, trials=trials, set=changes, address=address
+        run,
+        searcher=searcher,
+        classifier=classifier,
+        trials=trials,
+        set=changes,
+        address=address,
+        device=device,
     )
     print(text.status(result))
 
@@ -119,11 +152,12 @@ def evaluate(
     data: Data,
     mpp: Mpp = None,
     report: Annotated[str | None, typer.Option(help="Where to write the HTML report.")] = None,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
     _without_scikit_learn()
-    result = mitoray.evaluate(model, data, mpp=mpp, report=report)
+    result = mitoray.evaluate(model, data, mpp=mpp, report=report, device=device)
     if as_json:
         print(*text.notes(result.notes), sep="\n", file=sys.stderr)
     print(result.model_dump_json(indent=1) if as_json else text.evaluation(result))
@@ -135,11 +169,12 @@ def calibrate(
     data: Data,
     out: Annotated[str, typer.Option(help="A new folder for the calibrated bundle.")],
     mpp: Mpp = None,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Refit a model to a few annotated fields of another lab."""
     _without_scikit_learn()
-    result = mitoray.calibrate(model, data, out=out, mpp=mpp)
+    result = mitoray.calibrate(model, data, out=out, mpp=mpp, device=device)
     print(result.model_dump_json(indent=1) if as_json else text.calibration(result))
 
 
@@ -156,9 +191,12 @@ def review(
     ] = False,
     count: Annotated[int, typer.Option(help="How many cells to ask about.")] = 100,
     mpp: Mpp = None,
+    device: Device = None,
 ) -> None:
     """Export doubtful cells, or likely missing labels, to correct in QuPath."""
-    batch = mitoray.review(model, data or (), out=out, annotated=annotated, count=count, mpp=mpp)
+    batch = mitoray.review(
+        model, data or (), out=out, annotated=annotated, count=count, mpp=mpp, device=device
+    )
     _finish(batch, text.sheets(batch))
 
 
@@ -173,11 +211,19 @@ def detect(
     ] = None,
     hotspot_mm2: Annotated[float, typer.Option(help="The hotspot's area.")] = 2.0,
     address: Address = None,
+    device: Device = None,
 ) -> None:
     """Find and count mitoses in images and slides. Repeat the command to resume."""
     _without_scikit_learn()
     batch = mitoray.detect(
-        model, images, out=out, mpp=mpp, roi=roi, hotspot_mm2=hotspot_mm2, address=address
+        model,
+        images,
+        out=out,
+        mpp=mpp,
+        roi=roi,
+        hotspot_mm2=hotspot_mm2,
+        address=address,
+        device=device,
     )
     _finish(batch, text.counts(batch))
 
@@ -187,11 +233,12 @@ def classify(
     model: Model,
     patches: Annotated[list[str], typer.Argument(metavar="PATCH_OR_FOLDER...")],
     mpp: Mpp = None,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Judge the cell in the middle of each patch."""
     _without_scikit_learn()
-    batch = mitoray.classify(model, patches, mpp=mpp)
+    batch = mitoray.classify(model, patches, mpp=mpp, device=device)
     _finish(batch, text.classes_as_json(batch) if as_json else text.classes(batch))
 
 
@@ -201,9 +248,10 @@ def serve(
     host: Annotated[str, typer.Option(help="Beyond loopback, set MITORAY_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
     address: Address = None,
+    device: Device = None,
 ) -> None:
     """Serve a model over HTTP."""
-    mitoray.serve(model, host, port, address)
+    mitoray.serve(model, host, port, address, device)
 
 
 @app.command()
@@ -211,6 +259,25 @@ def status(run: RunFolder, as_json: AsJson = False) -> None:
     """Show the stages done, the trials so far and the best of them."""
     result = mitoray.status(run)
     print(result.model_dump_json(indent=1) if as_json else text.status(result))
+
+
+@app.command()
+def models(run: RunFolder, as_json: AsJson = False) -> None:
+    """List every model that a run has had."""
+    stored = mitoray.models(run)
+    print(text.models_as_json(stored) if as_json else text.models(stored))
+
+
+@app.command()
+def rollback(
+    run: RunFolder,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL_ID]", help="Without one, the model that was last replaced."),
+    ] = None,
+) -> None:
+    """Return a run to an earlier model."""
+    print(text.status(mitoray.rollback(run, model)))
 
 
 def _without_scikit_learn() -> None:
@@ -237,6 +304,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so clean-up runs
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     keep_freed_memory()
+    if sys.platform == "darwin":  # see `openmp_threads`
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         app(prog_name="mitoray")
     except MitorayError as error:

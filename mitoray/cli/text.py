@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mitoray.api.reviewing import Sheet
     from mitoray.evaluation.scores import Evaluation, Scores
     from mitoray.pipeline.results import Classification, Detections
+    from mitoray.training.history import StoredModel
     from mitoray.training.status import Status
 
 MAX_CASES = 20
@@ -70,11 +71,35 @@ def status(run: Status) -> str:
             f"{'Best trial':<19}{run.best.number}, {run.best.classifier} ({run.best.searcher}),"
             f" search score {run.best.score:.3f}: not a measure of quality"
         )
+    if run.model:
+        lines.append(f"{'Model':<19}{run.model}")
     if run.report:
         lines.append(f"{'Report':<19}{run.report}")
     if run.quality:
         lines += [f"\nOn {run.quality.images} images of unseen cases:", evaluation(run.quality)]
     return "\n".join(lines + notes(run.notes))
+
+
+def models(stored: list[StoredModel]) -> str:
+    """A table, in which a star marks the run's bundle."""
+    from mitoray.evaluation.scores import NAMES
+
+    lines = [f"  {'Model':<14}{'Made (UTC)':<18}{'By':<7}{'Search':<8}{'Classifiers':<22}Held out"]
+    for row in stored:
+        search = "-" if row.search_score is None else f"{row.search_score:.3f}"
+        quality = "-"
+        if row.quality:
+            name = row.quality.headlines[0]
+            quality = f"{NAMES[name]} {_figure(row.quality, name)} on {row.quality.images} images"
+        lines.append(
+            f"{'*' if row.current else ' '} {row.model:<14}{row.made:%Y-%m-%d %H:%M}  "
+            f"{row.command or '-':<7}{search:<8}{', '.join(row.classifiers):<22}{quality}"
+        )
+    return "\n".join(lines)
+
+
+def models_as_json(stored: list[StoredModel]) -> str:
+    return json.dumps([row.model_dump(mode="json") for row in stored], indent=1)
 
 
 def calibration(result: Calibration) -> str:

@@ -51,6 +51,10 @@ def render_report(
     )
 
 
+def is_report(page: bytes) -> bool:
+    return " · mitoray</title>".encode() in page
+
+
 def _figure(value: float | None, digits: int = 3) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.{digits}f}"
 

@@ -40,7 +40,7 @@ class SearchSettings(Settings):
 
     @property
     def identity(self) -> dict[str, object]:
-        """For keys. Settings that format 1 lacked count only when changed, so its keys hold."""
+        """For keys. The rarer settings count only when changed."""
         always = self.model_dump(exclude={"stop_early", "averaged", "fixed"})
         return always | self.model_dump(exclude_defaults=True)
 

@@ -44,7 +44,8 @@ class _Look:
         image = view.read()
         if peaks is None:
             assert self.segmenter
-            segmenter = Segmenter(self.segmenter.runner, self.segmenter.notes.shape)
+            network = self.segmenter
+            segmenter = Segmenter(network.runner, network.notes.shape, network.device)
             if view.sample.is_patch:
                 peaks = centre_candidates([image], segmenter)
             else:
@@ -108,9 +109,10 @@ class Extractor:
             else:
                 tasks[index] = view, peaks
         if tasks:
-            segmenter = self.segmenter.load() if self.segmenter else None
-            referee = self.referee.load() if self.referee else None
-            job = _Look(segmenter, self.backbone.load(), cut, referee)
+            device = self.workers.device
+            segmenter = self.segmenter.load(device) if self.segmenter else None
+            referee = self.referee.load(device) if self.referee else None
+            job = _Look(segmenter, self.backbone.load(device), cut, referee)
             results = self.workers.map(label, job, list(tasks.values()))
             for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
                 if known is None:
@@ -131,7 +133,8 @@ class Extractor:
         missing = [index for index, peaks in enumerate(known) if peaks is None]
         if missing and self.segmenter:
             tasks = [(views[index], None) for index in missing]
-            results = self.workers.map("Finding candidates", _Look(self.segmenter.load()), tasks)
+            job = _Look(self.segmenter.load(self.workers.device))
+            results = self.workers.map("Finding candidates", job, tasks)
             for index, (peaks, _) in zip(missing, results, strict=True):
                 self.cache.put(self._peaks_key(views[index]), vars(peaks))
                 known[index] = peaks

@@ -74,6 +74,9 @@ class Ledger(Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         end = "its worker died" if error or not result else result["end"]
+        if isinstance(end, Exception):
+            self.fault = end
+            return
         try:
             trial = self.journal.add(self.kind, *self.in_flight.pop(trial_id), end)
         except Exception as fault:  # Tune would bury it in an error of its own

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mitoray.common.curves import Curve
-from mitoray.common.device import best_device, cpu_count
+from mitoray.common.device import openmp_threads
 from mitoray.common.errors import UsageError
 from mitoray.common.networks import export
 from mitoray.common.progress import bar
@@ -60,17 +60,18 @@ class NetworkStages:
 
     def complete(self, extractor: Extractor) -> None:
         plan, config, call = extractor.plan, extractor.plan.config, extractor.workers.call
+        device = extractor.workers.device
         if self.segmenter and extractor.segmenter:
-            train = partial(_trained, self.segmenter, plan.training.samples, config)
+            train = partial(_trained, self.segmenter, plan.training.samples, config, device)
             extractor.segmenter.store(call("Training the segmenter", train))
         if self.referee and extractor.referee and extractor.segmenter:
-            first = extractor.segmenter.load()
+            first = extractor.segmenter.load(device)
             school = partial(_schooled, self.referee, first, plan.training.samples, config)
             extractor.referee.store(call("Training the referee", school))
         if self.backbone and config.finetune.epochs:
             samples = plan.finetuning_samples
             found = extractor.candidates([View(sample) for sample in samples])
-            tune = partial(_finetuned, self.backbone, samples, found, config)
+            tune = partial(_finetuned, self.backbone, samples, found, config, device)
             extractor.backbone.store(call("Fine-tuning the backbone", tune))
         elif self.backbone:
             extractor.backbone.store(_exported_backbone(self.backbone, None))
@@ -78,17 +79,17 @@ class NetworkStages:
 
 
 def _prepare(config: Config) -> None:
-    torch.set_num_threads(cpu_count())
+    torch.set_num_threads(openmp_threads())
     torch.manual_seed(config.seed)
 
 
 def _trained(
-    network: SegmenterNetwork, samples: Sequence[Sample], config: Config
+    network: SegmenterNetwork, samples: Sequence[Sample], config: Config, device: str
 ) -> Network[SegmenterShape]:
     _prepare(config)
     shape, mine_at = config.segmenter.shape(), config.segmenter.mine_at
     crops = CropSource(samples, config.segmenter, np.random.default_rng(config.seed))
-    curve = train_segmenter(network, crops, mine_at, best_device(), "Training the segmenter")
+    curve = train_segmenter(network, crops, mine_at, device, "Training the segmenter")
     return _packed("segmenter", export(network, shape.crop_px, any_size=True), shape, curve=curve)
 
 
@@ -100,16 +101,21 @@ def _schooled(
 ) -> Network[RefereeShape]:
     """The referee, which learns from the false alarms of the `first` network."""
     _prepare(config)
-    shape, segmenter = config.referee.shape(), Segmenter(first.runner, first.notes.shape)
+    shape = config.referee.shape()
+    segmenter = Segmenter(first.runner, first.notes.shape, first.device)
     crops = CropSource(samples, config.referee, np.random.default_rng(config.seed))
     for restained in False, True:
         crops.mine(segmenter, restained)
-    curve = train_segmenter(network, crops, (), best_device(), "Training the referee")
+    curve = train_segmenter(network, crops, (), first.device, "Training the referee")
     return _packed("referee", export(network, shape.crop_px, any_size=False), shape, curve=curve)
 
 
 def _finetuned(
-    network: BackboneNetwork, samples: Sequence[Sample], found: Sequence[Candidates], config: Config
+    network: BackboneNetwork,
+    samples: Sequence[Sample],
+    found: Sequence[Candidates],
+    config: Config,
+    device: str,
 ) -> Network[BackboneShape]:
     patches, labels, shape = [], [], network.shape
     side_px = 2 * round(MARGIN * shape.patch_px / 2)
@@ -118,7 +124,7 @@ def _finetuned(
         labels.append(label_candidates(sample, own.points_um))
     examples = np.concatenate(patches), require_both_classes(np.concatenate(labels))
     _prepare(config)
-    curve = finetune(network, *examples, config.finetune, config.seed, best_device())
+    curve = finetune(network, *examples, config.finetune, config.seed, device)
     return _exported_backbone(network, curve)
 
 

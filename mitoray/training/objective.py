@@ -9,7 +9,7 @@ import numpy as np
 from mitoray.classifiers.learners import Learner, learner, load_scorer
 from mitoray.classifiers.settings import MemberKind, Parameters
 from mitoray.common.curves import CurveRecorder
-from mitoray.common.device import best_device, cpu_count
+from mitoray.common.device import openmp_threads
 from mitoray.common.errors import MitorayError
 from mitoray.features.columns import Columns, taken
 from mitoray.training.space import PLAIN_ROWS
@@ -31,6 +31,7 @@ class Objective:
     """Prepares each fold's rows once, where it runs, for all the trials that use them."""
 
     study: Study
+    device: str = "cpu"
     learners: dict[tuple[MemberKind, int | None, Columns], Learner] = field(default_factory=dict)
 
     def trial(
@@ -49,7 +50,7 @@ class Objective:
             model = self.fit(kind, parameters, index)
             if len(fold.predicted):
                 features = taken(study.features[fold.predicted], study.columns(parameters))
-                logits[fold.predicted] = load_scorer(kind, model, cpu_count())(features)
+                logits[fold.predicted] = load_scorer(kind, model, openmp_threads())(features)
             if not np.isfinite(logits).all():
                 raise MitorayError(f"The {kind} diverged. Lower classifier.{kind}.learning_rate.")
             scores.append(study.fold_score(logits, fold))
@@ -68,7 +69,9 @@ class Objective:
         rows = slice(None) if fold is None else study.folds[fold].fitted
         if (kind, fold, columns) not in self.learners:
             table = lambda: taken(study.features[rows], columns), study.labels[rows]
-            self.learners[kind, fold, columns] = learner(kind, *table, best_device(), cpu_count())
+            self.learners[kind, fold, columns] = learner(
+                kind, *table, self.device, openmp_threads()
+            )
         own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
         weights = study.weights(rows, parameters)
         return self.learners[kind, fold, columns].fit(own, weights, study.seed, curve)

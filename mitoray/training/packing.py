@@ -1,4 +1,4 @@
-"""Fits the chosen classifiers on every row, and writes the bundle."""
+"""Fits the chosen classifiers on every row, and writes the bundle among the run's models."""
 
 from functools import partial
 from importlib.metadata import distributions
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
+from mitoray import __version__
 from mitoray.classifiers.learners import SUFFIXES
 from mitoray.common.curves import Curve, CurveRecorder
 from mitoray.common.files import write_atomically
@@ -28,7 +29,7 @@ from mitoray.training.run import Run
 from mitoray.training.selection import REFEREE_WEIGHT, Choice, Part
 from mitoray.training.study import Study
 
-LIBRARIES = ("mitoray", "torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
+LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
 CURVES = TypeAdapter(dict[str, Curve])
 HIGHEST_FLOOR, HIGHEST_FLOOR_WITH_PATCHES = -1.0, 0.0
 """Of the candidates' cut. A segmenter that saw extra mitoses scores every cell higher."""
@@ -88,7 +89,7 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
             alone_logit=study.ranking(study.prior, study.folds).plateau_middle("f1"),
             weight=choice.segmenter_weight,
         )
-    fit = partial(_fitted, Objective(study))
+    fit = partial(_fitted, Objective(study, extractor.workers.device))
     fits = extractor.workers.map("Fitting the classifiers", fit, choice.parts, worth=1)
     for part, (model, curve) in zip(choice.parts, fits, strict=True):
         name = file_name(part.kind, model, SUFFIXES[part.kind])
@@ -120,9 +121,10 @@ def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
             recipe=plan.recipe,
             study=study.key,
             search_score=choice.score if plan.folds.groups else None,
-            versions={name: d.version for name in LIBRARIES for d in distributions(name=name)},
+            versions={"mitoray": __version__}
+            | {name: d.version for name in LIBRARIES for d in distributions(name=name)},
         ),
     )
     drawn = {name: curve for name, curve in curves.items() if curve}
     write_atomically(curves_path(run, manifest), CURVES.dump_json(drawn))
-    return write_bundle(run.bundle_folder, manifest, contents)
+    return write_bundle(run.stage("models", manifest.model_id), manifest, contents)

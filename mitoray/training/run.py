@@ -11,8 +11,9 @@ import yaml
 from pydantic import BaseModel
 
 from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import write_atomically
+from mitoray.common.files import digest_bytes, write_atomically
 from mitoray.common.locks import LOCK, exclusive
+from mitoray.common.progress import notice
 from mitoray.common.storage import StoredPath, is_remote, reachable, read_whole
 from mitoray.data.records import Dataset, Sample
 from mitoray.data.regions import Region
@@ -22,6 +23,7 @@ from mitoray.training.config import Config
 from mitoray.training.plan import Plan
 
 FORMAT_VERSION = 3
+RECORD, REPORT, CONFIG = "run.json", "report.html", "config.yaml"
 DEMO_DATA = "synthetic-tissue"
 STAGES = ("segmenter", "referee", "backbone", "features", "search", "models", "bundle")
 
@@ -72,6 +74,26 @@ class Record(BaseModel):
     training: list[StoredSample]
     test: list[StoredSample]
 
+    @classmethod
+    def of(cls, plan: Plan) -> "Record":
+        """Its paths are absolute, so that they hold in any process."""
+        config = plan.config.model_copy(
+            update={
+                key: tuple(f.model_copy(update={"path": f.path.absolute()}) for f in folders)
+                for key, folders in (("data", plan.config.data), ("test", plan.config.test))
+            }
+        )
+        return cls(
+            config=config,
+            positive=plan.training.positive,
+            synthetic=plan.synthetic,
+            segmenter_key=plan.segmenter_key,
+            backbone_key=plan.backbone_key,
+            referee_key=plan.referee_key,
+            training=[StoredSample.of(sample) for sample in plan.training.samples],
+            test=[StoredSample.of(sample) for sample in plan.test.samples],
+        )
+
     def plan(self) -> Plan:
         training, test = (
             Dataset(tuple(stored.sample() for stored in part), self.positive)
@@ -79,6 +101,23 @@ class Record(BaseModel):
         )
         keys = self.segmenter_key, self.backbone_key, self.referee_key
         return Plan(self.config, training, test, self.synthetic, *keys)
+
+
+def read_record(path: Path) -> Record:
+    try:
+        values = json.loads(read_whole(path))
+        if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
+            raise MitorayError(f"{path.parent}: was made by a newer mitoray. Upgrade mitoray.")
+        return Record.model_validate(values)
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path.parent}: is not a mitoray run (it has no valid {path.name})."
+            " Name a folder that 'mitoray train' made, or a new one for --out."
+        ) from None
+
+
+def config_text(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def _is_harmless(path: Path) -> bool:
@@ -89,9 +128,10 @@ def _is_harmless(path: Path) -> bool:
 class Run:
     def __init__(self, folder: str | Path) -> None:
         self.folder = reachable(folder)
-        self.record_path = self.folder / "run.json"
+        self.record_path = self.folder / RECORD
+        self.pending_path = self.folder / "pending.json"
         self.bundle_folder = self.folder / "bundle"
-        self.report_path = self.folder / "report.html"
+        self.report_path = self.folder / REPORT
 
     def check_writable(self) -> None:
         """The folder must be new, empty or a run."""
@@ -114,43 +154,35 @@ class Run:
             yield
 
     def record(self) -> Record:
-        try:
-            values = json.loads(read_whole(self.record_path))
-            if values["format"] == "mitoray-run" and values["format_version"] > FORMAT_VERSION:
-                raise MitorayError(f"{self.folder}: was made by a newer mitoray. Upgrade mitoray.")
-            return Record.model_validate(values)
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise UsageError(
-                f"{self.folder}: is not a mitoray run (it has no valid run.json)."
-                " Name a folder that 'mitoray train' made, or a new one for --out."
-            ) from None
+        """The record of the run's bundle or, before it has one, of its first training."""
+        return read_record(self.record_path)
 
-    def begin(self, plan: Plan) -> Plan:
-        """Records the plan, and returns it as recorded: with paths that hold in any process."""
-        config = plan.config.model_copy(
-            update={
-                key: tuple(f.model_copy(update={"path": f.path.absolute()}) for f in folders)
-                for key, folders in (("data", plan.config.data), ("test", plan.config.test))
-            }
-        )
-        record = Record(
-            config=config,
-            positive=plan.training.positive,
-            synthetic=plan.synthetic,
-            segmenter_key=plan.segmenter_key,
-            backbone_key=plan.backbone_key,
-            referee_key=plan.referee_key,
-            training=[StoredSample.of(sample) for sample in plan.training.samples],
-            test=[StoredSample.of(sample) for sample in plan.test.samples],
-        )
-        write_atomically(self.record_path, record.model_dump_json())
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        write_atomically(self.folder / "config.yaml", text)
-        return record.plan()
+    def pending(self) -> Record | None:
+        """The record of a later training that has not finished."""
+        return read_record(self.pending_path) if self.pending_path.exists() else None
 
-    def update(self, **changes: object) -> None:
-        record = self.record().model_copy(update={"format_version": FORMAT_VERSION, **changes})
+    def note_progress(self, record: Record) -> None:
+        """Stores the record of a training at work, without touching that of a finished one."""
+        if self.bundle():
+            write_atomically(self.pending_path, record.model_dump_json())
+        else:
+            self.commit(record)
+
+    def forget_pending(self) -> None:
+        self.pending_path.unlink(missing_ok=True)
+
+    def commit(self, record: Record) -> None:
+        """Makes `record` the run's own. A config.yaml that was edited is first set aside."""
+        path, text = self.folder / CONFIG, config_text(record.config)
+        stored = config_text(self.record().config) if self.record_path.exists() else None
         write_atomically(self.record_path, record.model_dump_json())
+        if path.exists() and stored == text:
+            return
+        if path.exists() and (content := read_whole(path)) != (stored or "").encode():
+            kept = self.folder / f"config-edited-{digest_bytes(content)[:6]}.yaml"
+            write_atomically(kept, content)
+            notice(f"{path}: had been edited. That version is kept as {kept.name}.")
+        write_atomically(path, text)
 
     def stage(self, name: str, key: str) -> Path:
         return self.folder / name / key

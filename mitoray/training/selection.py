@@ -26,6 +26,9 @@ Its scores for other cells do not move. Unless this is taken off, any search tru
 REFEREE_WEIGHT = 2.0
 """It is not searched, nor seen by the search: the referee has trained on every row."""
 
+LEAST_GAIN = 0.002
+"""A few folds can agree on a smaller gain by chance."""
+
 FLOOR_SHARE = 0.1
 TRIALS_PER_AVERAGED = 4
 LINEAR: Parameters = {"penalty": 300.0, **PLAIN_ROWS}
@@ -50,10 +53,17 @@ class Choice:
     segmenter_weight: float
 
     @cached_property
-    def score(self) -> float:
-        """The mean over the folds, as it would be with a segmenter that had not seen them."""
+    def fold_scores(self) -> np.ndarray:
+        """As they would be with a segmenter that had not seen the folds."""
         scores = self._fused(self.study.prior - MEMORISED_LOGIT * self.study.labels, None)
-        return float(np.mean([self.study.fold_score(scores, fold) for fold in self.study.folds]))
+        return np.array([self.study.fold_score(scores, fold) for fold in self.study.folds])
+
+    @property
+    def score(self) -> float:
+        return float(self.fold_scores.mean())
+
+    def beats(self, other: "Choice") -> bool:
+        return is_clear_gain(self.fold_scores - other.fold_scores)
 
     def decision(self) -> Decision:
         study, scores = self.study, self._fused(self.study.prior, self.study.verdicts)
@@ -76,6 +86,12 @@ class Choice:
     def _fused(self, prior: np.ndarray, verdicts: np.ndarray | None) -> np.ndarray:
         logits, shares = zip(*((part.logits, part.share) for part in self.parts), strict=True)
         return fused(logits, shares, prior, self.segmenter_weight, verdicts, REFEREE_WEIGHT)
+
+
+def is_clear_gain(gains: np.ndarray) -> bool:
+    """Whether the folds' mean gain exceeds its standard error, and is worth a new model."""
+    error = gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else 0
+    return bool(gains.mean() > max(error, LEAST_GAIN))
 
 
 def best_few(trials: Sequence[Trial], most: int) -> list[Trial]:

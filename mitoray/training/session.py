@@ -15,11 +15,10 @@ from mitoray.search.settings import SearchSettings
 from mitoray.search.trials import UNTUNED, Trial
 from mitoray.training.extraction import Extractor
 from mitoray.training.journal import Journal
-from mitoray.training.migration import upgrade_journal
 from mitoray.training.objective import Objective
 from mitoray.training.run import Run
 from mitoray.training.selection import LINEAR, Choice, Part, best_few, blend
-from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
+from mitoray.training.space import trial_space, untuned
 from mitoray.training.study import Study, build_study
 
 IN_FLIGHT_SHARE = 0.25
@@ -51,15 +50,13 @@ def search_on_ray(
 
     space = trial_space(kind, study.layout, search.fixed)
     ledger = Ledger(journal, kind, first, space, search, study.seed)
-    run_trials(Objective(study), ledger, count, placement)
+    run_trials(Objective(study, workers.device), ledger, count, placement)
 
 
 class Session:
     def __init__(self, run: Run, extractor: Extractor) -> None:
         self.workers, self.study = extractor.workers, read_study(extractor)
         self.journal = Journal(run.stage("search", self.study.key))
-        upgrade_journal(self.journal, self.study)
-        run.update(study=self.study.key)
 
     def search(
         self, classifier: ClassifierSettings, search: SearchSettings, targets: Mapping[Kind, int]
@@ -74,7 +71,7 @@ class Session:
                 count = missing + lacks_first
                 search_on_ray(self.workers, self.study, self.journal, kind, first, search, count)
             elif lacks_first:
-                trial = partial(Objective(self.study).trial, kind, first)
+                trial = partial(Objective(self.study, self.workers.device).trial, kind, first)
                 self.journal.add(kind, UNTUNED, first, self.workers.call(f"Scoring {kind}", trial))
         if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
             notice(f"{len(errors)} trials failed, the last with: {errors[-1]}")
@@ -107,18 +104,21 @@ class Session:
         tuned = blend(self.study, groups, linear, free_weight)
         return tuned if tuned.score > plain.score else plain
 
-    def score_of(self, manifest: Manifest) -> float:
-        """A bundle's search score. That of format 1 is on another scale, so it is worked out."""
-        if manifest.format_version > 1:
-            return manifest.origin.search_score or 0
-        stored = [(m.kind, m.parameters | PLAIN_ROWS) for m in manifest.members]
-        trials = {
-            t.classifier: t
-            for t in self.journal.trials
-            if (t.classifier, t.parameters) in stored and t.score
-        }
-        parts = [self._part(trial) for trial in trials.values()]
-        return Choice(self.study, parts, self.study.segmenter_weight).score if parts else 0
+    def choice_of(self, manifest: Manifest) -> Choice:
+        """Returns the choice that a bundle of this run was packed from."""
+        parts = []
+        for member in manifest.members:
+            if member.kind == "linear":
+                logits = self._linear_logits
+            elif trial := self.journal.find(member.kind, member.parameters):
+                logits = self.journal.logits(trial)
+            else:
+                score = partial(Objective(self.study, self.workers.device).trial, member.kind)
+                logits = self.workers.call(
+                    "Scoring the bundle", partial(score, member.parameters)
+                ).logits
+            parts.append(Part(member.kind, member.parameters, logits, member.share))
+        return Choice(self.study, parts, manifest.segmenter.weight if manifest.segmenter else 0)
 
     @cached_property
     def _linear_logits(self) -> np.ndarray:

@@ -35,10 +35,21 @@ def quality_path(run: Run, manifest: Manifest, plan: Plan) -> Path:
     return run.stage("models", manifest.model_id) / f"quality-{test}.json"
 
 
+def read_quality(run: Run, manifest: Manifest, plan: Plan) -> Evaluation | None:
+    """Returns the model's figures on the plan's held-out images, if it has been scored on them."""
+    path = quality_path(run, manifest, plan)
+    return Evaluation.model_validate_json(path.read_bytes()) if path.exists() else None
+
+
 def read_status(run: Run) -> Status:
-    record, bundle = run.record(), run.bundle()
-    plan = record.plan()
-    manifest = bundle.manifest if bundle and bundle.manifest.origin.recipe == plan.recipe else None
+    """The stages and trials are the latest training's. The model is the one that the run serves."""
+    finished_record, pending, bundle = run.record(), run.pending(), run.bundle()
+    record = pending or finished_record
+    plan, manifest = record.plan(), bundle.manifest if bundle else None
+    packed = manifest is not None and manifest.origin.recipe == plan.recipe
+    notes = plan.notes()
+    if manifest and not packed:
+        notes.append("The latest 'train' has not finished. The model is still the earlier one.")
     trials = Journal(run.stage("search", record.study)).trials if record.study else []
     finished = [trial for trial in trials if trial.score is not None and plan.folds.groups]
     keys = {
@@ -48,11 +59,8 @@ def read_status(run: Run) -> Status:
     }
     stages = {name: is_stored(run.stage(name, key)) for name, key in keys.items() if key}
     stages["features"] = record.study is not None
-    stages["search"] = manifest is not None and record.tuning is None
-    stages["bundle"] = manifest is not None
-    quality = None
-    if manifest and (path := quality_path(run, manifest, plan)).exists():
-        quality = Evaluation.model_validate_json(path.read_bytes())
+    stages["search"] = packed and record.tuning is None
+    stages["bundle"] = packed
     return Status(
         run=run.folder,
         stages=stages,
@@ -61,7 +69,7 @@ def read_status(run: Run) -> Status:
         stopped_trials=sum(trial.score is None and not trial.error for trial in trials),
         best=max(finished, key=lambda trial: trial.score or 0, default=None),
         model=manifest.model_id if manifest else None,
-        quality=quality,
+        quality=read_quality(run, manifest, finished_record.plan()) if manifest else None,
         report=run.report_path if manifest and run.report_path.exists() else None,
-        notes=plan.notes(),
+        notes=notes,
     )

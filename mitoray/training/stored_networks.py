@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 
 from mitoray.common.curves import Curve
-from mitoray.common.device import best_device
 from mitoray.common.files import write_atomically
 from mitoray.common.onnx_runner import Runner
 from mitoray.features.settings import BackboneShape
@@ -21,7 +20,7 @@ NOTES = "network.json"
 
 
 class NetworkNotes(BaseModel, Generic[Shape]):
-    """`channels` are those of each of a backbone's layers. Runs of format 1 lack them."""
+    """`channels` are those of each of a backbone's layers."""
 
     shape: Shape
     files: NetworkFiles
@@ -55,11 +54,12 @@ class Network(Generic[Shape]):
 
     notes: NetworkNotes[Shape]
     contents: dict[str, bytes]
+    device: str = "cpu"
 
     @cached_property
     def runner(self) -> Runner:
         notes = self.notes
-        return open_network(notes.shape, notes.files, self.contents.__getitem__, best_device())
+        return open_network(notes.shape, notes.files, self.contents.__getitem__, self.device)
 
 
 def is_stored(folder: Path) -> bool:
@@ -80,9 +80,10 @@ class StoredNetwork(Generic[Shape]):
         """What its outputs depend on. The file's name is the digest of the weights."""
         return self.notes.files.safetensors, self.notes.shape.model_dump()
 
-    def load(self) -> Network[Shape]:
+    def load(self, device: str = "cpu") -> Network[Shape]:
         names = self.notes.files.model_dump().values()
-        return Network(self.notes, {name: (self.folder / name).read_bytes() for name in names})
+        contents = {name: (self.folder / name).read_bytes() for name in names}
+        return Network(self.notes, contents, device)
 
     def store(self, network: Network[Shape]) -> None:
         """The notes come last: without them there is no network."""

@@ -12,9 +12,11 @@ from mitoray.cluster.embedded import environment
 from mitoray.cluster.placement import Placement
 from mitoray.cluster.pool import ATTEMPTS, PATIENCE_S, waiting_notice
 from mitoray.cluster.signals import signals_deferred
+from mitoray.common.device import DeviceError, gpu_fault
+from mitoray.common.errors import MitorayError
 from mitoray.common.progress import bar
 from mitoray.training.ledger import Ledger
-from mitoray.training.objective import Objective
+from mitoray.training.objective import Objective, Progress
 
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the journal is the record
@@ -29,18 +31,30 @@ class TrialWorker(tune.Trainable):
     """A trial is one step. The worker stops a hopeless one itself, which saves a trip per fold."""
 
     def setup(self, config: dict[str, Any], **shared: Any) -> None:
-        shared["placement"].settle()
         self.objective: Objective = shared["objective"]
+        self.fault: MitorayError | None = None
+        try:
+            shared["placement"].prepare_worker()
+        except MitorayError as error:  # Tune would only start another worker, to fail alike
+            self.fault = error
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
 
     def step(self) -> dict[str, Any]:
+        return {"done": True, "end": self.fault or self._run_trial()}
+
+    def _run_trial(self) -> Progress | str | MitorayError:
+        """Returns the trial's progress, why it failed, or a fault that ends the whole search."""
         trial = (self.config[key] for key in ("kind", "parameters", "bars"))
         try:
-            return {"done": True, "end": self.objective.trial(*trial)}
+            return self.objective.trial(*trial)
+        except DeviceError as error:
+            return error
         except Exception as error:  # a retry would fail alike; Tune retries only a dead worker
-            return {"done": True, "end": f"{type(error).__name__}: {error}"}
+            if self.objective.device == "cuda" and gpu_fault():
+                raise  # this process has lost its GPU for good, so Tune must replace it
+            return f"{type(error).__name__}: {error}"
 
 
 class _NewestFirst(FIFOScheduler):

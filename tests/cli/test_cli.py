@@ -26,10 +26,17 @@ def test_help_imports_no_torch_and_detect_no_ray(run, field, tmp_path):
     assert not {"ray", "torch", "sklearn.base"} & modules
 
 
+def test_the_version_is_the_changelogs():
+    latest = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").split("\n## ")[1].split()[0]
+    assert cli("--version").stdout == f"mitoray {latest}\n"
+
+
 def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     summary = json.loads(cli("inspect", fields, "--json").stdout)
     assert (summary["images"], summary["cases"], summary["area_mm2"]) == (12, 4, 0.1106)
-    scores = json.loads(cli("evaluate", own_run, unseen, "--json").stdout)
+    result = cli("evaluate", own_run, unseen, "--json", "--device", "cpu")
+    assert result.stderr.startswith("Device: cpu")
+    scores = json.loads(result.stdout)
     assert scores["f1"] == 2 * scores["tp"] / (2 * scores["tp"] + scores["fp"] + scores["fn"])
     assert {"precision", "recall", "average_precision", "intervals"} <= scores.keys()
     assert [row["case"] for row in scores["cases"]] == ["case07", "case08"]

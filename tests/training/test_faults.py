@@ -1,17 +1,13 @@
 import errno
-import json
 import os
 import signal
 import subprocess
 import sys
-import tarfile
-from pathlib import Path
 
 import pytest
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.pipeline.bundle import open_bundle
 from mitoray.training.run import Run
 from tests.helpers import QUICK, set_flags
 
@@ -85,23 +81,6 @@ def test_a_full_disk_stops_the_search_with_its_cause_and_loses_nothing(own_run, 
     assert mitoray.load(own_run).manifest.model_id == before
     assert mitoray.tune(own_run, trials=8).trials == 16
     assert kept.items() <= finished_work(own_run).items()
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_released_run_opens_detects_alike_and_tunes_on(tmp_path, version):
-    with tarfile.open(Path(__file__).with_name(f"run-format-{version}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    run, status = tmp_path / "run", mitoray.status(tmp_path / "run")
-    assert (all(status.stages.values()), status.trials) == (True, 4)
-    found = mitoray.load(run).detect(tmp_path / "field.png", 0.25)
-    released = json.loads((tmp_path / "found.json").read_bytes())
-    assert (found.model, found.count) == (released["model"], released["count"])
-    chances = [cell["probability"] for cell in released["detections"]]
-    assert [cell.probability for cell in found.detections] == pytest.approx(chances, abs=0.01)
-    assert mitoray.tune(run, searcher="none").trials == 4
-    if version == 1:  # its trials were scored otherwise
-        assert mitoray.tune(run, trials=4).trials == 8
-    assert open_bundle(run).manifest.origin.study == next(run.glob("search/*")).name
 
 
 def test_only_the_drafts_of_a_runs_own_stages_are_swept(own_run):

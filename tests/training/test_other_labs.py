@@ -96,6 +96,15 @@ def test_calibration_overwrites_no_model_and_measures_on_nothing_seen(
             mitoray.calibrate(own_run, data, out=out, mpp=0.25)
 
 
+def test_a_calibration_may_be_repeated_but_replaces_no_other(timid, run, lab, unseen, tmp_path):
+    first = mitoray.calibrate(timid, lab, out=tmp_path)
+    assert mitoray.calibrate(timid, lab, out=tmp_path) == first
+    for model, data in (timid, unseen), (run, lab):
+        with pytest.raises(MitorayError, match="is not empty"):
+            mitoray.calibrate(model, data, out=tmp_path)
+    assert mitoray.load(tmp_path).model_id == first.model
+
+
 @given(st.integers(0, 99), st.floats(-3, 3))
 def test_a_refit_undoes_a_shift_of_the_logits(seed, shift):
     rng = np.random.default_rng(seed)

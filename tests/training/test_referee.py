@@ -5,21 +5,12 @@ import pytest
 
 import mitoray
 from mitoray.data.synthetic import write_fields
-from mitoray.pipeline.networks import open_in_torch
+from mitoray.pipeline.networks import open_network
 from mitoray.pipeline.pipeline import read_patch
 from mitoray.segment.referee import REJECTED_LOGIT, Referee
 from mitoray.segment.settings import RefereeShape
 from mitoray.training.plan import make_plan
-from tests.helpers import QUICK
-
-REFEREE = {
-    "referee.encoder": "test_resnet",
-    "referee.weights": "random",
-    "referee.channels": 16,
-    "referee.steps": 80,
-    "referee.batch_size": 16,
-    "referee.learning_rate": 0.01,
-}
+from tests.helpers import QUICK, REFEREE
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +59,7 @@ def test_sparing_the_backbone_changes_no_score(refereed, unseen, unseen_patches,
     expected = model.score(features, cells.logits, verdicts)
     assert model.judge(cells).chances == pytest.approx(expected, abs=1e-5)
     part = model.manifest.referee
-    in_torch = open_in_torch(part.shape, model.bundle.read(part.files.safetensors), "cpu")
+    in_torch = open_network(part.shape, part.files, model.bundle.read, "cpu:0")
     assert in_torch(cells.patches) == pytest.approx(model.referee.run(cells.patches), abs=1e-2)
     assert model.detect(np.full((300, 300, 3), 245, np.uint8), 0.25).count == 0
 

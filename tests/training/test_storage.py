@@ -4,12 +4,13 @@ import json
 import shutil
 import time
 
+import numpy as np
 import pytest
 
 import mitoray
 from mitoray import MitorayError
 from mitoray.common import locks
-from mitoray.common.files import write_atomically
+from mitoray.common.files import fingerprint_of, write_atomically
 from mitoray.common.storage import as_path
 from tests.helpers import TINY_BACKBONE, cli, upload
 
@@ -35,6 +36,8 @@ def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tm
     assert evaluation.auc == local.quality.auc
     assert evaluation.report.startswith(f"{bucket}/a/run/evaluations/")
     assert mitoray.tune(f"{bucket}/a/run", searcher="none").model == local.model
+    mitoray.train(f"{bucket}/a/data", out=f"{bucket}/a/run", **options | {"classifier": "dbn"})
+    assert mitoray.rollback(f"{bucket}/a/run") == remote
     with pytest.raises(MitorayError, match="not a mitoray run"):
         mitoray.train(data, out=f"{bucket}/a/data", **options)
 
@@ -52,6 +55,22 @@ def test_detect_reads_and_writes_storage_and_names_a_bad_object(bucket, run, uns
     assert batch.results[as_path(f"{frames}/case07/{field.name}")] == mitoray.load(run).detect(
         field, 0.25
     )
+
+
+def test_a_fingerprint_downloads_only_its_pieces(bucket, tmp_path, monkeypatch):
+    local, remote, sizes = tmp_path / "a.svs", as_path(f"{bucket}/e/a.svs"), []
+    local.write_bytes(content := np.random.default_rng(0).bytes(2**26))
+    remote.write_bytes(content)
+    call = type(remote.fs)._call_s3
+
+    async def counted(self, method, *arguments, **options):
+        answer = await call(self, method, *arguments, **options)
+        sizes.append(answer["ContentLength"] if method == "get_object" else 0)
+        return answer
+
+    monkeypatch.setattr(type(remote.fs), "_call_s3", counted)
+    assert fingerprint_of(remote) == fingerprint_of(local)
+    assert sum(sizes) == 2**23
 
 
 def test_a_held_lease_refuses_and_a_dead_one_is_taken_over(bucket):

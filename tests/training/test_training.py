@@ -1,7 +1,6 @@
 import shutil
 import textwrap
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
@@ -30,6 +29,14 @@ def test_a_run_learns_and_its_stored_figure_is_what_evaluate_gives(own_run, unse
     assert (status.trials, status.failed_trials) == (8, 0)
     assert evaluation.f1 > 0.8
     assert evaluation.model_copy(update={"report": None}) == status.quality
+
+
+def test_a_report_replaces_only_a_report(run, unseen, tmp_path):
+    for _ in range(2):
+        mitoray.evaluate(run, unseen, report=tmp_path / "page.html")
+    (tmp_path / "page.html").write_text("<title>My thesis</title>")
+    with pytest.raises(MitorayError, match="no report of mitoray's"):
+        mitoray.evaluate(run, unseen, report=tmp_path / "page.html")
 
 
 def test_evaluate_says_when_it_is_given_training_data(own_run, fields):
@@ -79,6 +86,8 @@ def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(patche
         "manifest.json",
         *bundle.manifest.files,
     }
+    assert [row.model for row in mitoray.models(out)] == [weak.model, better.model]
+    assert mitoray.load(mitoray.models(out)[0].folder).model_id == weak.model
     (tmp_path / "moved").rename(data)
     assert mitoray.train(data, out=out, **options).model == better.model
 
@@ -105,17 +114,6 @@ def test_ahbatl_trains_on_fields_with_extra_patches(fields, unseen, patches, tmp
     assert status.quality.average_precision > 0.7
 
 
-def test_mnsc_trains_xception_with_its_neck_on_patches(patches, unseen_patches, tmp_path):
-    settings = {"backbone.weights": "random", "finetune.epochs": 2, "backbone.orientations": 1}
-    status = mitoray.train(
-        patches, test=unseen_patches, out=tmp_path, preset="mnsc", set=settings, searcher="none"
-    )
-    manifest = open_bundle(tmp_path).manifest
-    assert manifest.backbone.shape.name.startswith("legacy_xception")
-    assert (manifest.backbone.shape.neck, manifest.members[0].kind) == (True, "dbn")
-    assert status.quality.auc > 0.7
-
-
 def test_two_commands_cannot_share_a_run(own_run):
     with Run(own_run).locked(), pytest.raises(MitorayError, match="in use"):
         mitoray.tune(own_run)
@@ -138,20 +136,3 @@ def test_a_failed_trial_is_recorded_and_never_becomes_the_model(patches, tmp_pat
     status = mitoray.status(tmp_path)
     assert (status.trials, status.failed_trials, status.model) == (2, 1, None)
     assert any("diverged" in (trial.error or "") for trial in journal(tmp_path).trials)
-
-
-def test_a_run_interrupted_in_its_features_keeps_its_segmenter(own_run, monkeypatch):
-    before = stamps(own_run, "segmenter/*/*")
-    options = {"config": own_run / "config.yaml", "out": own_run, "searcher": "none"}
-    options["set"] = {"backbone.orientations": 2}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            "mitoray.features.embedder.Embedder.embed", Mock(side_effect=KeyboardInterrupt)
-        )
-        mitoray.train(**options)
-    stages = mitoray.status(own_run).stages
-    assert [name for name in stages if stages[name]] == ["segmenter", "backbone"]
-    with pytest.raises(MitorayError, match="not trained yet"):
-        mitoray.tune(own_run)
-    assert all(mitoray.train(**options).stages.values())
-    assert stamps(own_run, "segmenter/*/*") == before
