@@ -6,8 +6,8 @@ The first table chooses the default. The second only reports.
 import shutil
 from pathlib import Path
 
-from harness import Row, arguments, linked, print_table, remembered
-from main_job import default_run
+from harness import Row, arguments, linked, midesec, print_table, remembered
+from training import default_run
 
 import mitoray
 from mitoray.api.inspection import read_data
@@ -44,7 +44,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", choices=("held-out", "test"))
     args = parser.parse_args()
-    source = args.data / "mitos14/train"
+    source, test = midesec(args.data, args.work)
     if args.only != "test":
         data = read_data(source, None)
         held = case_folds(data.samples, 2, seed=0)[-1]
@@ -56,7 +56,7 @@ def main() -> None:
         default_run(args.data, args.work, seed=0)
         if not (args.work / "test-lean").exists():
             shutil.copytree(args.work / "default-0", args.work / "test-lean")
-        table("test", source, args.data / "mitos14/test", args.work, "ahba")
+        table("test", source, test, args.work, "ahba")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
+from mitoray.api.inspection import read_data
 from mitoray.common.files import write_atomically
 from mitoray.data.records import Sample
 
@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="holds mitos14/, midesec/, amibr/ and patches150/")
+    parser.add_argument("data", type=Path, help="holds midesec/, midog094/ and amibr/")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
     return parser
 
@@ -60,12 +60,9 @@ def fresh(folder: Path) -> Path:
     return folder
 
 
-def linked(samples: Iterable[Sample], source: Path, folder: Path, by_case: bool = True) -> Path:
+def linked(samples: Iterable[Sample], source: Path, folder: Path) -> Path:
     """Some of the images of `source`, as a data folder of links."""
-    settings = yaml.safe_load((source / "dataset.yaml").read_bytes())
-    if not by_case:
-        settings.pop("case", None)
-    write_atomically(fresh(folder) / "dataset.yaml", yaml.safe_dump(settings))
+    write_atomically(fresh(folder) / "dataset.yaml", (source / "dataset.yaml").read_bytes())
     for sample in samples:
         for path in filter(
             Path.exists, (sample.path, *map(sample.path.with_suffix, (".xml", ".csv")))
@@ -74,6 +71,17 @@ def linked(samples: Iterable[Sample], source: Path, folder: Path, by_case: bool 
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(path.resolve())
     return folder
+
+
+def midesec(data: Path, work: Path) -> tuple[Path, Path]:
+    """Returns that set's training fields (P0_) and its test fields (P00_), as two data folders."""
+    source, folders = data / "midesec", (work / "data/P0", work / "data/P00")
+    for folder in folders:
+        if not folder.exists():
+            samples = read_data(source, None, decode=False).samples
+            own = [sample for sample in samples if sample.path.name.startswith(f"{folder.name}_")]
+            linked(own, source, folder.with_suffix(".draft")).rename(folder)
+    return folders
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 from harness import Row, arguments, fresh, print_table, remembered, timed_python
-from main_job import default_run
 from racers import UNTUNED
+from training import default_run
 
 from mitoray.classifiers.settings import Parameters
 from mitoray.cluster.settings import Resources
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import reserve
+from mitoray.common.device import reserve_cpus
 from mitoray.data.views import View
 from mitoray.features.columns import Layout
 from mitoray.search.settings import SearchSettings
@@ -34,6 +34,7 @@ class Sleeper:
     """Takes a second, and answers with as much data as a real trial."""
 
     log: Path
+    device: str = "cpu"
 
     def trial(self, kind: str, parameters: Parameters, bars: list[float]) -> Progress:
         started, rng = time.time(), np.random.default_rng()
@@ -46,7 +47,7 @@ class Sleeper:
 
 def utilisation(count: int, folder: Path) -> Row:
     """From the first trial of the last worker to come up, until the last trial is handed out."""
-    reserve(count, gpu=False)
+    reserve_cpus(count)
     fresh(folder).mkdir(parents=True)
     started, trials = time.time(), TRIALS_PER_WORKER * count
     with Workers(None, Resources(workers=count)) as workers:

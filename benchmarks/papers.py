@@ -1,4 +1,4 @@
-"""The papers' experiment on patches150: both presets, their ablations, and other backbones."""
+"""The papers' experiment on patches cut from midog094: presets, ablations and other backbones."""
 
 import time
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from statistics import mean, stdev
 
 import numpy as np
 from harness import Row, arguments, fresh, linked, print_table, remembered
+from PIL import Image as Pillow
 
 import mitoray
 from mitoray.api.inspection import read_data
 from mitoray.cluster.embedded import embedded_ray
+from mitoray.common.files import write_atomically
 from mitoray.data.records import Dataset, Sample
-from mitoray.data.splits import case_folds
 
 SEARCHERS = {"ahbatl": ("ahba", "none"), "mnsc": ("cboa", "boa-paper", "none")}
 BACKBONES = (
@@ -23,15 +24,27 @@ BACKBONES = (
     "inception_v3.tv_in1k",
     "vgg16.tv_in1k",
 )
-PROTOCOLS = ("60:40", "70:30", "by case")
+PROTOCOLS = ("60:40", "70:30")
+
+
+def cut_patches(source: Path, folder: Path) -> Path:
+    """Cuts a patch of 32 µm around every mark, into a class folder for each kind."""
+    samples = read_data(source, None).samples
+    write_atomically(fresh(folder) / "dataset.yaml", "mpp: 0.25")
+    for sample in samples:
+        image = sample.read()
+        for label, points_um in (
+            ("mitosis", sample.mitoses_um),
+            ("look-alike", sample.lookalikes_um),
+        ):
+            (folder / label).mkdir(exist_ok=True)
+            for index, patch in enumerate(image.patches(points_um, 128, 0.25)):
+                Pillow.fromarray(patch).save(folder / label / f"{sample.path.stem}-{index}.png")
+    return folder
 
 
 def splits(data: Dataset, protocol: str) -> Iterator[tuple[list[Sample], list[Sample]]]:
-    """As in the papers, unstratified and blind to the case; or three folds by case."""
-    if protocol == "by case":
-        for cases in case_folds(data.samples, 3, seed=0):
-            yield list(data.without(cases).samples), list(data.only(cases).samples)
-        return
+    """As in the papers: at random, unstratified, and here within one case."""
     count = len(data.samples) * int(protocol[:2]) // 100
     for seed in range(5):
         shuffled = [
@@ -43,11 +56,9 @@ def splits(data: Dataset, protocol: str) -> Iterator[tuple[list[Sample], list[Sa
 def scores(
     source: Path, work: Path, name: str, run: str, protocol: str, settings: Row
 ) -> list[Row]:
-    by_case = protocol == "by case"
-
     def measure(training: list[Sample], test: list[Sample], first: bool) -> Row:
         folders = [
-            linked(part, source, work / f"data/patches-{role}", by_case)
+            linked(part, source, work / f"data/patches-{role}")
             for role, part in (("train", training), ("test", test))
         ]
         out = fresh(work / run) if first and run == name else work / run
@@ -92,7 +103,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("presets", "backbones"))
     parser.add_argument("--mnsc-backbone", default="legacy_xception.tf_in1k")
     args = parser.parse_args()
-    source, work = args.data / "patches150", args.work / "papers"
+    work = args.work / "papers"
+    source = cut_patches(args.data / "midog094", work / "data/patches")
     if args.only != "backbones":
         with embedded_ray():
             rows = list(presets(source, work, args.mnsc_backbone))

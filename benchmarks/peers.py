@@ -12,9 +12,10 @@ import torch
 import uvicorn
 from fastapi import FastAPI, Form, UploadFile
 
+from mitoray.common.networks import torch_runner
 from mitoray.features.embedder import Embedder
 from mitoray.pipeline.bundle import open_bundle
-from mitoray.pipeline.networks import open_in_torch
+from mitoray.pipeline.networks import load_in_torch
 from mitoray.pipeline.pipeline import Pipeline
 from mitoray.segment.candidates import Segmenter
 from mitoray.segment.referee import Referee
@@ -52,7 +53,9 @@ def eager_pipeline(model: Path, every_candidate: bool = False) -> Pipeline:
         ("embedder", Embedder, bundle.manifest.backbone),
     ):
         if part:
-            run = open_in_torch(part.shape, bundle.read(part.files.safetensors), "cpu")
+            run = torch_runner(
+                load_in_torch(part.shape, bundle.read(part.files.safetensors)), "cpu"
+            )
             setattr(pipeline, name, kind(run, part.shape))
     return pipeline
 

@@ -1,25 +1,18 @@
-"""Problems to minimise: test functions on mixed spaces, and models of recorded trials.
+"""Problems to minimise: test functions on mixed spaces.
 
 The searchers' settings were chosen on `settling`. Figures are reported on `reporting`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.stats import special_ortho_group
-from sklearn.ensemble import GradientBoostingRegressor
 
-from mitoray.features.columns import ALL, Layout
 from mitoray.search.axes import Axis
-from mitoray.training.space import trial_space
 
 Config = dict[str, Any]
-RECORDS = Path(__file__).parent / "trials"
 
 
 @dataclass(frozen=True)
@@ -91,7 +84,7 @@ KINDS = (
 )
 
 
-def _function(group: str, name: str, seed: int) -> Problem:
+def problem(group: str, name: str, seed: int) -> Problem:
     """Each seed shifts the minimum, rotates the function and shuffles the options anew."""
     function, count, width, noise = FUNCTIONS[group][name]
     rng = np.random.default_rng([seed, *name.encode()])
@@ -108,33 +101,3 @@ def _function(group: str, name: str, seed: int) -> Problem:
         return float(function(width * rotation @ (point - minimum)))
 
     return Problem(space, loss, noise)
-
-
-@cache
-def _recorded(path: Path) -> Problem:
-    """Boosted trees, not a Gaussian process, so that no searcher meets its own kind of model."""
-    table = pd.read_csv(path, dtype={"layer": str})
-    layers = sorted(set(table["layer"]) - {ALL})
-    space = trial_space(path.stem.removesuffix("-trials"), Layout(layers))
-
-    def columns(config: Config) -> list[float]:
-        shares = [axis.encode(config[name]) for name, axis in space.items() if not axis.options]
-        return shares + [config["layer"] == option for option in space["layer"].options]
-
-    model = GradientBoostingRegressor(
-        n_estimators=400, learning_rate=0.03, subsample=0.6, min_samples_leaf=3, random_state=0
-    )
-    losses = 1 - table.filter(like="fold").mean(axis=1)
-    model.fit([columns(row) for row in table.to_dict("records")], losses)
-    return Problem(space, lambda config: float(model.predict([columns(config)])[0]))
-
-
-def names(group: str) -> list[str]:
-    recorded = sorted(path.stem for path in RECORDS.glob("*.csv"))
-    return [*FUNCTIONS[group], *(recorded if group == "reporting" else ())]
-
-
-def problem(group: str, name: str, seed: int) -> Problem:
-    if name in FUNCTIONS[group]:
-        return _function(group, name, seed)
-    return _recorded(RECORDS / f"{name}.csv")

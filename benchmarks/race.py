@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 from harness import Row, arguments, fresh, print_table, remembered
-from main_job import default_run
+from training import default_run
 
 PEER_TRIALS, OWN_TRIALS = 50, 150
 PEERS = {"stock": "Tune, OptunaSearch, scikit-learn", "optuna": "Optuna in-process, pruned"}

@@ -16,7 +16,7 @@ import numpy as np
 from mitoray.classifiers.settings import ClassifierSettings
 from mitoray.cluster.embedded import embedded_ray
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import cpu_count, reserve
+from mitoray.common.device import cpu_count, reserve_cpus
 from mitoray.common.files import write_atomically
 from mitoray.features.columns import taken
 from mitoray.search.settings import SearchSettings
@@ -91,7 +91,7 @@ def in_process(study: Study, out: Path, trials: int) -> None:
     from contenders import suggested
 
     space, threads, own = trial_space("xgboost", study.layout), cpu_count(), threading.local()
-    reserve(1, gpu=False)
+    reserve_cpus(1)
 
     def score(trial: optuna.Trial) -> float:
         objective = vars(own).setdefault("objective", Objective(study))

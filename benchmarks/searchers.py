@@ -46,7 +46,7 @@ def plot(curves: Curves, path: Path) -> None:
             width = 2.4 if contender in ("AHBA", "CBOA") else 1
             axes.plot(np.arange(1, TRIALS + 1), own[name], label=contender, linewidth=width)
         axes.axhline(curves[PEER][name][-1], color="black", linestyle=":", linewidth=1)
-        axes.set(ylabel="Best loss", yscale="linear" if name.endswith("trials") else "log")
+        axes.set(ylabel="Best loss", yscale="log")
         axes.set_ylim(top=max(own[name][5] for own in curves.values()))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=80)
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    names = problems.names(args.group)
+    names = list(problems.FUNCTIONS[args.group])
     curves = {
         contender: {n: best_so_far(args.work, args.group, n, contender, args.seeds) for n in names}
         for contender in CONTENDERS

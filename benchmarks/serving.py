@@ -15,7 +15,7 @@ import aiohttp
 import numpy as np
 import psutil
 from harness import Row, arguments, print_table, remembered
-from main_job import default_run
+from training import default_run
 
 import mitoray
 from mitoray.api.inspection import read_data
@@ -134,7 +134,7 @@ def main() -> None:
     default_run(args.data, args.work, seed=0)
     run, frames = (
         args.work / "default-0",
-        read_data(args.data / "mitos14/test", None, False).samples[::3],
+        read_data(args.data / "midesec", None, False).samples,
     )
     patches = read_data(args.data / "amibr", None, decode=False).samples[::20]
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import tifffile
-from harness import Row, arguments, fresh, print_table, remembered, timed
-from main_job import default_run, trained
+from harness import Row, arguments, fresh, midesec, print_table, remembered, timed
 from peers import eager_pipeline, unet_seconds_per_mm2
+from training import default_run, trained
 
 import mitoray
 from mitoray.api.inspection import read_data
@@ -26,7 +26,7 @@ from mitoray.geometry.points import as_points
 from mitoray.pipeline.tiles import plan_tiles
 
 TILE_PX = 240
-FRAME_PX = np.array([1680, 1440])  # whole tiles; a frame is cut or mirrored to this
+FRAME_PX = np.array([960, 960])  # whole tiles; a frame is cut to this
 
 
 class Mosaic:
@@ -38,15 +38,15 @@ class Mosaic:
         self.area_mm2 = self.size_px.prod() * self.mpp**2 / 1e6
 
     def frame(self, index: int) -> np.ndarray:
-        pixels = self.samples[index % len(self.samples)].read().pixels[: FRAME_PX[1]]
-        return np.pad(pixels, ((0, 0), (0, FRAME_PX[0] - pixels.shape[1]), (0, 0)), "symmetric")
+        pixels = self.samples[index % len(self.samples)].read().pixels
+        return np.ascontiguousarray(pixels[: FRAME_PX[1], : FRAME_PX[0]])
 
     def mitoses_um(self) -> np.ndarray:
         parts = []
         for index in range(self.across**2):
             own = self.samples[index % len(self.samples)].mitoses_um
             corner_px = np.array([index % self.across, index // self.across]) * FRAME_PX
-            parts.append(own[own[:, 1] < FRAME_PX[1] * self.mpp] + corner_px * self.mpp)
+            parts.append(own[(own < FRAME_PX * self.mpp).all(axis=1)] + corner_px * self.mpp)
         return np.vstack(parts)
 
     def write(self, path: Path) -> Path:
@@ -138,11 +138,11 @@ def main() -> None:
     default_run(args.data, args.work, seed=0)
     run, samples = (
         args.work / "default-0",
-        read_data(args.data / "mitos14/test", None, False).samples,
+        read_data(midesec(args.data, args.work)[1], None, False).samples,
     )
-    small, rows = Mosaic(samples, 16), []
-    large = Mosaic(samples, math.ceil(16 * 10**0.5))
-    for recipe, mosaic, count in ("default", small, 3), ("default", large, 1), ("amibr", small, 3):
+    small, rows = Mosaic(samples, 24), []
+    large = Mosaic(samples, math.ceil(24 * 10**0.5))
+    for recipe, mosaic, count in ("default", small, 3), ("default", large, 1):
         trained(args.data, args.work, recipe, seed=0)
         slide = mosaic.write(args.work / f"slide-{mosaic.across}.tif")
         name = args.work / f"{slide.stem}-{recipe}"
@@ -155,8 +155,8 @@ def main() -> None:
     header = ["Model", "Slide", "Seconds", "Peer, s per mm²", "Ratios", "Seconds per 200 mm²"]
     print_table([*header, "Peak GiB"], rows)
     slide, whole = (
-        args.work / "slide-16.tif",
-        json.loads((args.work / "slide-16-default.json").read_bytes()),
+        args.work / "slide-24.tif",
+        json.loads((args.work / "slide-24-default.json").read_bytes()),
     )
     decoded = remembered(args.work / "slide-decoding.json", lambda: decoding(run, slide))
     print(f"Decoding alone: {decoded['seconds'] / whole['seconds']:.0%} of the command's time.\n")

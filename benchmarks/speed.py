@@ -4,9 +4,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import Row, arguments, fresh, linked, print_table, remembered, timed
-from main_job import default_run
+from harness import Row, arguments, fresh, linked, midesec, print_table, remembered, timed
 from peers import unet_seconds_per_mm2
+from training import default_run
 
 import mitoray
 from mitoray.api.inspection import read_data
@@ -19,9 +19,9 @@ def thousand_fields(source: Path, folder: Path) -> Path:
     write_atomically(fresh(folder) / "dataset.yaml", f"mpp: {samples[0].mpp}")
     for index in range(1000):
         sample = samples[index % len(samples)]
-        path = folder / sample.case / f"{index}.jpg"
+        path = folder / sample.path.stem / f"{index}.jpg"
         write_atomically(path, sample.path.read_bytes() + bytes([index // len(samples)]))
-        path.with_suffix(".xml").symlink_to(sample.path.with_suffix(".xml").resolve())
+        path.with_suffix(".csv").symlink_to(sample.path.with_suffix(".csv").resolve())
     return folder
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     args = arguments(__doc__).parse_args()
     default_run(args.data, args.work, seed=0)
     run, work, out = args.work / "default-0", args.work, args.work / "detections"
-    test, amibr = args.data / "mitos14/test", args.data / "amibr"
+    test, amibr = midesec(args.data, work)[1], args.data / "amibr"
     frames, patches = (read_data(folder, None, decode=False).samples for folder in (test, amibr))
     fields = linked(frames[:1], test, work / "one-field"), thousand_fields(test, work / "fields")
     cells = [linked(patches[::3][:count], amibr, work / f"patches-{count}") for count in (1, 1000)]

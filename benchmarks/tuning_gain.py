@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 from statistics import mean
 
-from harness import Row, arguments, fresh, print_table, remembered
-from main_job import default_run
+from harness import Row, arguments, fresh, midesec, print_table, remembered
+from training import default_run
 
 import mitoray
 
-TESTS = ("mitos14/test", "midesec")
+TESTS = ("P00", "midog094")
 VARIANTS = {
     "Untuned": {"search.name": "none"},
     "Best trial alone": {
@@ -27,11 +27,14 @@ def scores(data: Path, work: Path, seed: int) -> Row:
     default_run(data, work, seed)
     run = shutil.copytree(work / f"default-{seed}", fresh(work / "variant"))
 
-    def quality(settings: Row, test: str) -> Row:
-        options = {"out": run, "seed": seed, "set": settings, "test": data / test}
-        return mitoray.train(data / "mitos14/train", **options).quality.model_dump()
+    training, own_lab = midesec(data, work)
+    tests = own_lab, data / "midog094"
 
-    return {name: [quality(own, test) for test in TESTS] for name, own in VARIANTS.items()}
+    def quality(settings: Row, test: Path) -> Row:
+        options = {"out": run, "seed": seed, "set": settings, "test": test}
+        return mitoray.train(training, **options).quality.model_dump()
+
+    return {name: [quality(own, test) for test in tests] for name, own in VARIANTS.items()}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Training on mitos14, alone and with amibr: F1 in its own lab and in another, and the cost."""
+"""Training on midesec's P0_ fields: F1 in that lab and in another, and the cost."""
 
 import json
 from functools import partial
@@ -7,7 +7,7 @@ from statistics import mean
 
 import numpy as np
 import yaml
-from harness import Row, arguments, fresh, print_table, remembered, timed
+from harness import Row, arguments, fresh, linked, midesec, print_table, remembered, timed
 
 import mitoray
 from mitoray.api.evaluation import answers
@@ -17,15 +17,17 @@ from mitoray.evaluation.assessment import assess
 from mitoray.evaluation.metrics import Ranking
 
 RECIPES = ("default", "amibr", "thorough")
-TESTS = ("mitos14/test", "midesec")
 
 
 def trained(data: Path, work: Path, recipe: str, seed: int) -> Row:
     """Makes the run `work`/RECIPE-SEED, and gives its cost."""
-    folders = [{"path": str((data / "mitos14/train").absolute())}]
+    folders = [{"path": str(midesec(data, work)[0].absolute())}]
     if recipe == "amibr":
         both = {"positive": ["normal", "atypical"], "negative": []}
-        folders.append({"path": str((data / "amibr").absolute()), **both})
+        patches = read_data(data / "amibr", None, decode=False).samples
+        open_ones = (patch for patch in patches if patch.path.name.startswith("MIDOG21"))
+        extra = linked(open_ones, data / "amibr", work / "data/amibr-open")
+        folders.append({"path": str(extra.absolute()), **both})
     config, run = work / f"{recipe}-{seed}.yaml", work / f"{recipe}-{seed}"
     preset = "thorough" if recipe == "thorough" else "default"
     write_atomically(config, yaml.safe_dump({"data": folders, "preset": preset, "seed": seed}))
@@ -48,7 +50,7 @@ def scores(model: Path, folder: Path) -> Row:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:2])
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:1])
     parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
     columns = {
@@ -65,17 +67,18 @@ def main() -> None:
         costs = [trained(args.data, args.work, recipe, seed) for seed in args.seeds]
         minutes = ", ".join(f"{cost['seconds'] / 60:.1f}" for cost in costs)
         print(f"{recipe}: {minutes} minutes, up to {max(cost['gib'] for cost in costs):.1f} GiB")
-        for test in () if args.train_only else TESTS:
+        tests = midesec(args.data, args.work)[1], args.data / "midog094"
+        for test in () if args.train_only else tests:
             runs = [args.work / f"{recipe}-{seed}" for seed in args.seeds]
             seeds = [
-                remembered(
-                    Path(f"{run}-{Path(test).name}.json"), partial(scores, run, args.data / test)
-                )
+                remembered(Path(f"{run}-{test.name}.json"), partial(scores, run, test))
                 for run in runs
             ]
             each = ", ".join(f"{seed['f1']:.3f}" for seed in seeds)
             f1 = f"{mean(seed['f1'] for seed in seeds):.3f} ({each})"
-            rows.append([recipe, test, f1, *(mean(seed[key] for seed in seeds) for key in columns)])
+            rows.append(
+                [recipe, test.name, f1, *(mean(seed[key] for seed in seeds) for key in columns)]
+            )
     print_table(["Recipe", "Tested on", "F1", *columns.values()], rows)
 
 
