@@ -9,9 +9,7 @@ import optuna
 from problems import Config, Problem
 
 from mitoray.search import AHBA, CBOA, PaperAHBA, PaperBOA, PaperCBOA, RandomSearch
-from mitoray.search.axes import Axis
-from mitoray.search.screening import FLIGHTS, LEGS, Screened
-from mitoray.search.swarm import Swarm
+from mitoray.search.swarm import FLIGHTS, LEGS, Axis, Screened, Swarm
 
 Space = dict[str, Axis]
 Objective = Callable[[Config], float]

@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from mitoray.api.inspection import read_data
-from mitoray.common.files import write_atomically
-from mitoray.data.records import Sample
+from mitoray.data.samples import Sample
+from mitoray.storage import write_atomically
 
 Row = dict[str, Any]
 

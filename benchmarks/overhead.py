@@ -11,20 +11,17 @@ from harness import Row, arguments, fresh, print_table, remembered, timed_python
 from racers import UNTUNED
 from training import default_run
 
-from mitoray.classifiers.settings import Parameters
-from mitoray.cluster.settings import Resources
+from mitoray.classifiers.kinds import Parameters
+from mitoray.cluster.placement import Resources
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import reserve_cpus
-from mitoray.data.views import View
-from mitoray.features.columns import Layout
-from mitoray.search.settings import SearchSettings
-from mitoray.training.extraction import Extractor
-from mitoray.training.journal import Journal
-from mitoray.training.objective import Progress
+from mitoray.data.samples import View
+from mitoray.device import reserve_cpus
+from mitoray.models.config import Layout
+from mitoray.training.config import SearchSettings
+from mitoray.training.features import Extractor, build_study
 from mitoray.training.run import Run
-from mitoray.training.session import search_on_ray
-from mitoray.training.space import trial_space
-from mitoray.training.study import build_study
+from mitoray.training.selection import search_on_ray
+from mitoray.training.trials import Journal, Progress, trial_space
 
 TRIALS_PER_WORKER = 50
 
@@ -52,8 +49,7 @@ def utilisation(count: int, folder: Path) -> Row:
     started, trials = time.time(), TRIALS_PER_WORKER * count
     with Workers(None, Resources(workers=count)) as workers:
         placement = workers.place(trials, count)
-        from mitoray.training.ledger import Ledger
-        from mitoray.training.tuner import run_trials
+        from mitoray.training.tuner import Ledger, run_trials
 
         space = trial_space("xgboost", Layout((2, 3)))
         ledger = Ledger(Journal(folder), "xgboost", UNTUNED, space, SearchSettings(), 0)

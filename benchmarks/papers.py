@@ -11,9 +11,9 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray.api.inspection import read_data
-from mitoray.cluster.embedded import embedded_ray
-from mitoray.common.files import write_atomically
-from mitoray.data.records import Dataset, Sample
+from mitoray.cluster.connection import embedded_ray
+from mitoray.data.samples import Dataset, Sample
+from mitoray.storage import write_atomically
 
 SEARCHERS = {"ahbatl": ("ahba", "none"), "mnsc": ("cboa", "boa-paper", "none")}
 BACKBONES = (

@@ -12,14 +12,13 @@ import torch
 import uvicorn
 from fastapi import FastAPI, Form, UploadFile
 
-from mitoray.common.networks import torch_runner
-from mitoray.features.embedder import Embedder
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.pipeline.networks import load_in_torch
-from mitoray.pipeline.pipeline import Pipeline
-from mitoray.segment.candidates import Segmenter
-from mitoray.segment.referee import Referee
-from mitoray.training.extraction import HIGHEST_CUT
+from mitoray.inference.bundle import open_bundle
+from mitoray.inference.candidates import Segmenter
+from mitoray.inference.extractor import Embedder, Referee
+from mitoray.inference.pipeline import Pipeline
+from mitoray.models.engines import load_in_torch
+from mitoray.models.torch_support import torch_runner
+from mitoray.training.features import HIGHEST_CUT
 
 
 def unet_seconds_per_mm2() -> float:

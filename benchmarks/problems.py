@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import special_ortho_group
 
-from mitoray.search.axes import Axis
+from mitoray.search.swarm import Axis
 
 Config = dict[str, Any]
 

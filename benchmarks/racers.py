@@ -13,20 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.classifiers.settings import ClassifierSettings
-from mitoray.cluster.embedded import embedded_ray
+from mitoray.classifiers.kinds import ClassifierSettings
+from mitoray.cluster.connection import embedded_ray
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import cpu_count, reserve_cpus
-from mitoray.common.files import write_atomically
-from mitoray.features.columns import taken
-from mitoray.search.settings import SearchSettings
-from mitoray.training.extraction import Extractor
-from mitoray.training.journal import Journal
-from mitoray.training.objective import Objective
+from mitoray.device import cpu_count, reserve_cpus
+from mitoray.models.config import taken
+from mitoray.storage import write_atomically
+from mitoray.training.config import SearchSettings
+from mitoray.training.features import Extractor, Study
 from mitoray.training.run import Run
-from mitoray.training.session import read_study, search_on_ray
-from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
-from mitoray.training.study import Study
+from mitoray.training.selection import read_study, search_on_ray
+from mitoray.training.trials import PLAIN_ROWS, Journal, Objective, trial_space, untuned
 
 UNTUNED = untuned(ClassifierSettings(), "xgboost")
 
@@ -70,7 +67,7 @@ def stock(study: Study, out: Path, trials: int) -> None:
         from ray import tune
         from ray.tune.search.optuna import OptunaSearch
 
-        from mitoray.search.space import domain_of
+        from mitoray.search.adapter import domain_of
 
         space = {k: domain_of(axis) for k, axis in trial_space("xgboost", study.layout).items()}
         first = [{name: UNTUNED[name] for name in space}]

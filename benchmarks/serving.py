@@ -19,7 +19,7 @@ from training import default_run
 
 import mitoray
 from mitoray.api.inspection import read_data
-from mitoray.data.records import Sample
+from mitoray.data.samples import Sample
 
 Answer = tuple[int, int, float, float, bytes]
 """The input's index, the status, when it was sent, when it was answered, and the body."""

@@ -16,14 +16,13 @@ from training import default_run, trained
 
 import mitoray
 from mitoray.api.inspection import read_data
-from mitoray.common.threads import in_threads
-from mitoray.data.images import Image
-from mitoray.data.reading import open_raster
-from mitoray.data.records import Sample
+from mitoray.data.samples import Sample
+from mitoray.device import in_threads
 from mitoray.evaluation.metrics import count_metrics
-from mitoray.geometry.matching import match
-from mitoray.geometry.points import as_points
-from mitoray.pipeline.tiles import plan_tiles
+from mitoray.geometry import as_points, match
+from mitoray.inference.scanning import plan_tiles
+from mitoray.io.images import Image
+from mitoray.io.reading import open_raster
 
 TILE_PX = 240
 FRAME_PX = np.array([960, 960])  # whole tiles; a frame is cut to this

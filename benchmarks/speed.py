@@ -10,7 +10,7 @@ from training import default_run
 
 import mitoray
 from mitoray.api.inspection import read_data
-from mitoray.common.files import write_atomically
+from mitoray.storage import write_atomically
 
 
 def thousand_fields(source: Path, folder: Path) -> Path:

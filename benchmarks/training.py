@@ -12,9 +12,9 @@ from harness import Row, arguments, fresh, linked, midesec, print_table, remembe
 import mitoray
 from mitoray.api.evaluation import answers
 from mitoray.api.inspection import read_data
-from mitoray.common.files import write_atomically
-from mitoray.evaluation.assessment import assess
 from mitoray.evaluation.metrics import Ranking
+from mitoray.evaluation.scores import assess
+from mitoray.storage import write_atomically
 
 RECIPES = ("default", "amibr", "thorough")
 

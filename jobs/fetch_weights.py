@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from mitoray import MitorayError
-from mitoray.common.pretrained import fetch_weights
+from mitoray.models.weights import fetch_weights
 from mitoray.training.config import PRESETS, resolve
 
 

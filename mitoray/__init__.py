@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mitoray.api.calibration import calibrate as calibrate
-    from mitoray.api.classification import classify as classify
-    from mitoray.api.demonstration import demo as demo
+    from mitoray.api.demo import demo as demo
+    from mitoray.api.detection import classify as classify
     from mitoray.api.detection import detect as detect
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
@@ -18,20 +18,20 @@ if TYPE_CHECKING:
     from mitoray.api.runs import tune as tune
     from mitoray.api.serving import serve as serve
     from mitoray.api.serving import service as service
-    from mitoray.common.errors import MitorayError as MitorayError
-    from mitoray.pipeline.pipeline import load as load
+    from mitoray.errors import MitorayError as MitorayError
+    from mitoray.inference.pipeline import load as load
 
 __version__ = "0.4.0"
 
 _HOMES = {
-    "MitorayError": "common.errors",
+    "MitorayError": "errors",
     "calibrate": "api.calibration",
-    "classify": "api.classification",
-    "demo": "api.demonstration",
+    "classify": "api.detection",
+    "demo": "api.demo",
     "detect": "api.detection",
     "evaluate": "api.evaluation",
     "inspect": "api.inspection",
-    "load": "pipeline.pipeline",
+    "load": "inference.pipeline",
     "models": "api.runs",
     "review": "api.reviewing",
     "rollback": "api.runs",

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from mitoray.cluster.embedded import environment
+from mitoray.cluster.connection import environment
 from mitoray.cluster.watchdog import end
 from tests.helpers import free_port, wait_for
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import mitoray
-from mitoray.cluster.embedded import environment
+from mitoray.cluster.connection import environment
 from mitoray.data.synthetic import write_fields
 from tests.helpers import QUICK, TINY_BACKBONE, free_port, wait_for, write_patches
 

@@ -15,10 +15,10 @@ import psutil
 import tifffile
 from PIL import Image as Pillow
 
-from mitoray.common.storage import as_path
-from mitoray.data.records import Sample
+from mitoray.data.samples import Sample
 from mitoray.data.synthetic import MPP, draw_field
-from mitoray.geometry.points import as_points
+from mitoray.geometry import as_points
+from mitoray.storage import as_path
 
 MITORAY = [sys.executable, "-m", "mitoray"]
 TINY_BACKBONE = {"backbone.name": "test_resnet", "backbone.weights": "random"}

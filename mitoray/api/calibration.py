@@ -10,23 +10,29 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 from mitoray.api.inspection import read_data
-from mitoray.common.device import announce_device
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.numbers import sigmoid
-from mitoray.common.progress import bar
-from mitoray.common.storage import Paths, StoredPath, reachable
-from mitoray.common.threads import in_threads
-from mitoray.data.rasters import Raster
-from mitoray.data.records import Sample
-from mitoray.evaluation.assessment import check_comparable, seen_in_training
-from mitoray.pipeline.bundle import MANIFEST, file_name, open_bundle, write_bundle
-from mitoray.pipeline.cells import Cells
-from mitoray.pipeline.familiarity import Home
-from mitoray.pipeline.manifest import FORMAT_VERSION, Decision, Manifest, Member
-from mitoray.pipeline.pipeline import Pipeline, load
-from mitoray.segment.candidates import LOWEST_LOGIT
+from mitoray.data.samples import Sample
+from mitoray.data.splits import split
+from mitoray.device import announce_device, in_threads
+from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.scores import check_comparable, seen_in_training
+from mitoray.inference.bundle import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Decision,
+    Manifest,
+    Member,
+    file_name,
+    open_bundle,
+    write_bundle,
+)
+from mitoray.inference.candidates import LOWEST_LOGIT, Cells
+from mitoray.inference.familiarity import Home
+from mitoray.inference.pipeline import Pipeline, load
+from mitoray.io.images import Raster
+from mitoray.numerics import sigmoid
+from mitoray.progress import bar
+from mitoray.storage import Paths, StoredPath, reachable
 from mitoray.training.calibration import PENALTIES, Refit, Rows, cross_validated, refit
-from mitoray.training.folds import split
 
 FOLDS, FEWEST_MITOSES, CANDIDATES_PER_MITOSIS = 10, 5, 5
 CALIBRATED = "calibrated"

@@ -1,34 +1,97 @@
-"""`detect`, over files and folders. It resumes, and one bad file does not stop the rest."""
+"""`detect` and `classify`, over files and folders. One bad file does not stop the rest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from mitoray.api.batches import LARGE_BYTES, Batch, list_inputs
-from mitoray.cluster.jobs import lasting
+from mitoray.cluster.placement import lasting
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import check_device_name, require_gpu
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import (
+from mitoray.device import announce_device, check_device_name, chunks, in_threads, require_gpu
+from mitoray.errors import MitorayError, UsageError
+from mitoray.inference.bundle import open_bundle
+from mitoray.inference.overview import draw_overview
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, check_window, load, read_patch
+from mitoray.inference.results import (
+    WINDOW_MM2,
+    Classification,
+    Detections,
+    Findings,
+    list_rejected,
+)
+from mitoray.inference.results_folder import Receipt, Results
+from mitoray.io.folders import SLIDE_SUFFIXES, find_files, nearest_mpp, sort_images
+from mitoray.io.images import check_mpp
+from mitoray.io.reading import open_raster
+from mitoray.progress import bar, notice
+from mitoray.storage import (
     WHOLLY_FINGERPRINTED_BYTES,
+    Paths,
+    as_paths,
     digest_of,
     fingerprint_of,
+    is_remote,
     key_of,
+    reachable,
     write_atomically,
 )
-from mitoray.common.progress import notice
-from mitoray.common.storage import Paths, reachable
-from mitoray.data.listing import SLIDE_SUFFIXES, find_files
-from mitoray.data.reading import open_raster
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.pipeline.hotspot import WINDOW_MM2
-from mitoray.pipeline.outputs import Results
-from mitoray.pipeline.overview import draw_overview
-from mitoray.pipeline.pipeline import Pipeline, check_window
-from mitoray.pipeline.receipts import Receipt
-from mitoray.pipeline.results import Detections, Findings, list_rejected
+
+Result = TypeVar("Result")
+LARGE_BYTES = 2**24
+"""A larger file is taken for a slide: it is worth a worker, and all of that worker's cores."""
+
+
+@dataclass
+class Batch(Generic[Result]):
+    """A result for each input that worked, and the error of each that did not."""
+
+    results: dict[Path, Result] = field(default_factory=dict)
+    failures: dict[Path, str] = field(default_factory=dict)
+
+    def fail(self, path: Path, error: MitorayError) -> None:
+        self.failures[path] = str(error)
+        notice(f"Error: {error}")
+
+
+def list_inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
+    """Each image with its resolution: `mpp`, that of its data folder, or None for its own."""
+    stated = cache(nearest_mpp)
+    inputs: dict[Path, float | None] = {}
+    for path in as_paths(given):
+        if not path.exists():
+            raise UsageError(f"{path}: no such file or folder. Check the path.")
+        files = sort_images(find_files(path), path)[0] if path.is_dir() else [path]
+        if not files:
+            raise UsageError(f"{path}: holds no image or slide. Check the path.")
+        inputs |= {file: stated(file.parent) if mpp is None else mpp for file in files}
+    _check_resolution(inputs)
+    return inputs
+
+
+def _check_resolution(inputs: dict[Path, float | None]) -> None:
+    """One wrong or missing flag is one error, not one for each image."""
+    first, mpp = next(iter(inputs.items()))
+    if len(set(inputs.values())) > 1:
+        return
+    if mpp is not None:
+        check_mpp(mpp, first)
+        return
+    unknown = []
+    for path in inputs:
+        if is_remote(path) and path.stat().st_size > LARGE_BYTES:  # it would be fetched twice
+            return
+        try:
+            with open_raster(path, None):
+                return
+        except UsageError as error:
+            unknown.append(error)
+        except MitorayError:
+            continue
+    if unknown:
+        raise unknown[0]
 
 
 @dataclass(frozen=True)
@@ -194,7 +257,7 @@ def _regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path]:
     """One file for one image, or a folder with a file of each image's name."""
     if roi is None:
         return {}
-    from mitoray.data.roi import ROI_SUFFIXES
+    from mitoray.io.regions import ROI_SUFFIXES
 
     place = reachable(roi)
     if place.is_file() and len(images) == 1:
@@ -227,3 +290,35 @@ def _tell_notes(batch: Batch[Detections]) -> None:
             noted[note].append(path)
     for note, (first, *others) in noted.items():
         notice(f"Note: {first}{f' and {len(others)} more' if others else ''}: {note}")
+
+
+def classify(
+    model: str | Path, patches: Paths, *, mpp: float | None = None, device: str | None = None
+) -> Batch[Classification]:
+    """Judges the cell in the middle of each patch."""
+    inputs, batch = list_inputs(patches, mpp), Batch[Classification]()
+    pipeline = load(model, device)
+    announce_device(pipeline.device)
+    groups = chunks(list(inputs.items()), PATCHES_AT_ONCE)
+    with bar("Classifying", len(inputs)) as progress:
+        for results, errors in in_threads(partial(_classified, pipeline), groups, pipeline.device):
+            batch.results |= results
+            for path, error in errors.items():
+                batch.fail(path, error)
+            progress.update(len(results) + len(errors))
+    return batch
+
+
+def _classified(
+    pipeline: Pipeline, group: list[tuple[Path, float | None]]
+) -> tuple[dict[Path, Classification], dict[Path, MitorayError]]:
+    images, errors = {}, {}
+    for path, mpp in group:
+        try:
+            images[path] = read_patch(path, mpp)
+        except MitorayError as error:
+            errors[path] = error
+    if not images:
+        return {}, errors
+    cells = pipeline.judge(pipeline.centres(list(images.values())))
+    return dict(zip(images, pipeline.classifications(cells), strict=True)), errors

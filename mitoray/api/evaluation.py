@@ -6,18 +6,15 @@ from itertools import chain
 from pathlib import Path
 
 from mitoray.api.inspection import read_data
-from mitoray.common.device import announce_device
-from mitoray.common.errors import UsageError
-from mitoray.common.files import key_of, write_atomically
-from mitoray.common.progress import bar
-from mitoray.common.storage import Paths, as_path, as_paths, is_remote, reachable
-from mitoray.common.threads import chunks, in_threads
-from mitoray.data.rasters import Raster
-from mitoray.data.records import Sample
-from mitoray.evaluation.assessment import Answer, assess, check_comparable
+from mitoray.data.samples import Sample
+from mitoray.device import announce_device, chunks, in_threads
+from mitoray.errors import UsageError
 from mitoray.evaluation.report import is_report, render_report
-from mitoray.evaluation.scores import Evaluation
-from mitoray.pipeline.pipeline import PATCHES_AT_ONCE, Pipeline, load
+from mitoray.evaluation.scores import Answer, Evaluation, assess, check_comparable
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load
+from mitoray.io.images import Raster
+from mitoray.progress import bar
+from mitoray.storage import Paths, as_path, as_paths, is_remote, key_of, reachable, write_atomically
 
 
 def evaluate(

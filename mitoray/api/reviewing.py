@@ -1,35 +1,94 @@
-"""`review`: the cells whose labels would teach the model most."""
+"""`review`: the cells whose labels would teach the model most, as GeoJSON to correct in QuPath."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
 import shapely.affinity
 
-from mitoray.api.batches import Batch, list_inputs
+from mitoray.api.detection import Batch, list_inputs
 from mitoray.api.inspection import read_data
-from mitoray.common.device import announce_device
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import write_atomically
-from mitoray.common.progress import bar, notice
-from mitoray.common.storage import Paths, reachable
-from mitoray.common.threads import in_threads
-from mitoray.data.annotations import REVIEWED
-from mitoray.data.formats.geojson import collection
-from mitoray.data.rasters import Raster
-from mitoray.data.reading import FIELD, open_raster
-from mitoray.data.records import Sample
-from mitoray.data.views import View
-from mitoray.evaluation import review as sheets
-from mitoray.pipeline.cells import Cells
-from mitoray.pipeline.pipeline import Pipeline, load
+from mitoray.data.samples import Sample, View
+from mitoray.device import announce_device, in_threads
+from mitoray.errors import MitorayError, UsageError
+from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
+from mitoray.inference.candidates import Cells
+from mitoray.inference.exports import GREEN, ORANGE
+from mitoray.inference.pipeline import Pipeline, load
+from mitoray.io.annotations import REVIEWED
+from mitoray.io.images import Raster
+from mitoray.io.json_formats import collection, feature, polygon
+from mitoray.io.reading import FIELD, open_raster
+from mitoray.io.regions import polygons_of
+from mitoray.progress import bar, notice
+from mitoray.storage import Paths, reachable, write_atomically
 from mitoray.training.run import Run
 
-Sheets = Iterator[tuple[Path, list[sheets.Feature], int]]
+DOUBTFUL, UNMARKED = "doubtful", "unmarked"
+"""Classes that training refuses, so that no question goes unanswered into the labels."""
+
+COLOURS = {"mitosis": GREEN, "look-alike": (0, 110, 255), "region": (90, 90, 90)}
+WINDOW_UM = 200
+LEAST_CHANCE = 0.02
+
+Feature = dict[str, Any]
+
+
+def doubt(chances: np.ndarray, threshold: float) -> np.ndarray:
+    """1 at the threshold, and 0 where the model is certain."""
+    return np.minimum(chances / threshold, (1 - chances) / (1 - threshold))
+
+
+def unmarked(sample: Sample, cells: Cells) -> Cells:
+    """Candidates on which nobody has passed judgement."""
+    marks_um = np.vstack([sample.mitoses_um, sample.lookalikes_um])
+    return cells[nearest_distance(cells.points_um, marks_um) > MATCH_RADIUS_UM]
+
+
+def highest(values: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    """A mask for each array, of the `count` highest values among them all."""
+    joined = np.concatenate(values)
+    chosen = np.zeros(len(joined), bool)
+    chosen[np.argsort(-joined, kind="stable")[:count]] = True
+    return np.split(chosen & (joined > LEAST_CHANCE), np.cumsum(list(map(len, values)))[:-1])
+
+
+def points(
+    places_px: np.ndarray, label: str, chances: np.ndarray | None = None
+) -> Iterator[Feature]:
+    for index, place in enumerate(places_px.round(1).tolist()):
+        told = (
+            {} if chances is None else {"measurements": {"probability": round(chances[index], 4)}}
+        )
+        yield feature(
+            {"type": "Point", "coordinates": place}, label, COLOURS.get(label, ORANGE), **told
+        )
+
+
+def regions(shape_px: Any) -> Iterator[Feature]:
+    for part in polygons_of(shape_px):
+        yield feature(part.__geo_interface__, "region", COLOURS["region"])
+
+
+def own_marks(sample: Sample, corner_px: np.ndarray) -> Iterator[Feature]:
+    """The sample's annotation, with a mitosis's outline in place of its centre where it has one."""
+    centres = sample.mitoses_um
+    pieces: dict[int, list[Any]] = {}
+    for ring in sample.outlines_um:
+        nearest = int(np.hypot(*(centres - ring.mean(axis=0)).T).argmin())
+        pieces.setdefault(nearest, []).append(polygon(corner_px + ring / sample.mpp)["coordinates"])
+    for own in pieces.values():
+        yield feature({"type": "MultiPolygon", "coordinates": own}, "mitosis", GREEN)
+    yield from points(corner_px + np.delete(centres, list(pieces), axis=0) / sample.mpp, "mitosis")
+    yield from points(corner_px + sample.lookalikes_um / sample.mpp, "look-alike")
+
+
+Sheets = Iterator[tuple[Path, list[Feature], int]]
 """An image, its features, and how many of them are questions."""
 
 
@@ -85,10 +144,10 @@ def review(
 
 def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheets:
     def search(field: Sample) -> Cells:
-        return sheets.unmarked(field, pipeline.search(Raster.of(View(field).read())).cells)
+        return unmarked(field, pipeline.search(Raster.of(View(field).read())).cells)
 
     found = list(bar("Searching", len(fields), in_threads(search, fields, pipeline.device)))
-    masks = sheets.highest([cells.chances for cells in found], count)
+    masks = highest([cells.chances for cells in found], count)
     by_image = defaultdict(list)
     for field, cells, mask in zip(fields, found, masks, strict=True):
         by_image[field.path].append((field, cells[mask]))
@@ -96,16 +155,14 @@ def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheet
         if not (questions := sum(len(cells) for _, cells in parts)):
             continue
         with open_raster(image, parts[0][0].mpp) as raster:
-            origin_px, features = np.array(raster.bounds_px[:2]), list[sheets.Feature]()
+            origin_px, features = np.array(raster.bounds_px[:2]), list[Feature]()
         for field, cells in parts:
             corner_px = field.corner_px - origin_px
-            features += sheets.own_marks(field, corner_px)
+            features += own_marks(field, corner_px)
             places_px = corner_px + cells.points_um / field.mpp
-            features += sheets.points(places_px, sheets.UNMARKED, cells.chances)
+            features += points(places_px, UNMARKED, cells.chances)
             if field.region:
-                features += sheets.regions(
-                    shapely.affinity.translate(field.region.shape, *-origin_px)
-                )
+                features += regions(shapely.affinity.translate(field.region.shape, *-origin_px))
         yield image, features, questions
 
 
@@ -121,21 +178,21 @@ def _doubtful(
                 found[image] = cells, raster.bounds_um, raster.mpp, whole
         except MitorayError as error:
             batch.fail(image, error)
-    doubts = [sheets.doubt(cells.chances, threshold) for cells, *_ in found.values()]
-    masks = sheets.highest(doubts, count) if doubts else []
+    doubts = [doubt(cells.chances, threshold) for cells, *_ in found.values()]
+    masks = highest(doubts, count) if doubts else []
     for (image, (cells, bounds_um, mpp, whole)), asked in zip(found.items(), masks, strict=True):
         if not asked.any():
             continue
-        places_px, features = (cells.points_um - bounds_um[0]) / mpp, list[sheets.Feature]()
+        places_px, features = (cells.points_um - bounds_um[0]) / mpp, list[Feature]()
         called = (cells.chances >= threshold) & ~asked
         if not whole:  # nobody checks a whole slide, so only the windows around the questions count
-            corners = (cells.points_um[asked] - bounds_um[0] - sheets.WINDOW_UM / 2) / mpp
-            windows = shapely.box(*corners.T, *(corners + sheets.WINDOW_UM / mpp).T)
+            corners = (cells.points_um[asked] - bounds_um[0] - WINDOW_UM / 2) / mpp
+            windows = shapely.box(*corners.T, *(corners + WINDOW_UM / mpp).T)
             shape = shapely.union_all(windows) & shapely.box(
                 0, 0, *np.diff(bounds_um, axis=0)[0] / mpp
             )
             called &= shapely.intersects_xy(shape, *places_px.T)
-            features += sheets.regions(shape)
-        features += sheets.points(places_px[called], "mitosis", cells.chances[called])
-        features += sheets.points(places_px[asked], sheets.DOUBTFUL, cells.chances[asked])
+            features += regions(shape)
+        features += points(places_px[called], "mitosis", cells.chances[called])
+        features += points(places_px[asked], DOUBTFUL, cells.chances[asked])
         yield image, features, int(asked.sum())

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mitoray.cluster.jobs import lasting
-from mitoray.common.errors import UsageError
-from mitoray.common.settings import validate
-from mitoray.common.storage import Paths, reachable
+from mitoray.cluster.placement import lasting
+from mitoray.errors import UsageError
+from mitoray.settings import validate
+from mitoray.storage import Paths, reachable
 from mitoray.training.config import Config, merged, read_config_file, with_folders
-from mitoray.training.history import StoredModel, list_models, roll_back
+from mitoray.training.history import Status, StoredModel, list_models, read_status, roll_back
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
-from mitoray.training.status import Status, read_status
 
 
 def train(

@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from mitoray.cluster.embedded import is_ray_running
+from mitoray.cluster.connection import is_ray_running
 from mitoray.cluster.workers import Workers
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.progress import notice
-from mitoray.common.storage import as_path
-from mitoray.pipeline.bundle import open_bundle
+from mitoray.errors import MitorayError, UsageError
+from mitoray.inference.bundle import open_bundle
+from mitoray.progress import notice
 from mitoray.serving.guard import TOKEN_VARIABLE
+from mitoray.storage import as_path
 
 
 @contextmanager
@@ -43,16 +43,16 @@ def service(
         workers.connect()
         import ray
 
-        from mitoray.serving import application, hosting
+        from mitoray.serving import application
 
         if not callers_ray:
-            stack.callback(hosting.disconnect)
-        sizes = hosting.size_replicas(workers.capacity(), workers.device, shared=bool(address))
+            stack.callback(application.disconnect)
+        sizes = application.size_replicas(workers.capacity(), workers.device, shared=bool(address))
         settings = application.AppSettings(model=str(model), **sizes)
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())
         try:
             url = stack.enter_context(
-                hosting.hosted(app, host, port, partial(_free_port, host, port))
+                application.hosted(app, host, port, partial(_free_port, host, port))
             )
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from mitoray.classifiers.settings import SHARDS, Parameters
-from mitoray.common.curves import CurveRecorder
-from mitoray.common.device import DeviceError
-from mitoray.common.numbers import sigmoid
+from mitoray.classifiers.kinds import SHARDS, Parameters
+from mitoray.device import DeviceError
+from mitoray.numerics import sigmoid
+from mitoray.progress import CurveRecorder
 
 BINS = 32
 """A fifth of the time of XGBoost's usual 256 on pooled features, for about the same score."""

@@ -9,11 +9,11 @@ import typer
 
 import mitoray
 from mitoray.cli import text
-from mitoray.common.device import keep_freed_memory
-from mitoray.common.errors import MitorayError, UsageError
+from mitoray.device import keep_freed_memory
+from mitoray.errors import MitorayError, UsageError
 
 if TYPE_CHECKING:
-    from mitoray.api.batches import Batch
+    from mitoray.api.detection import Batch
 
 app = typer.Typer(
     help="Finds and counts mitotic figures in H&E images, for research.",
@@ -286,7 +286,7 @@ def _without_scikit_learn() -> None:
 
 
 def _setting(assignment: str) -> tuple[str, Any]:
-    from mitoray.common.settings import parse_yaml
+    from mitoray.settings import parse_yaml
 
     key, equals, value = assignment.partition("=")
     if not equals:

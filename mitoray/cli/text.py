@@ -6,14 +6,13 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mitoray.api.batches import Batch
     from mitoray.api.calibration import Calibration
+    from mitoray.api.detection import Batch
     from mitoray.api.inspection import Summary
     from mitoray.api.reviewing import Sheet
     from mitoray.evaluation.scores import Evaluation, Scores
-    from mitoray.pipeline.results import Classification, Detections
-    from mitoray.training.history import StoredModel
-    from mitoray.training.status import Status
+    from mitoray.inference.results import Classification, Detections
+    from mitoray.training.history import Status, StoredModel
 
 MAX_CASES = 20
 

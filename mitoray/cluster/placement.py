@@ -7,11 +7,22 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from mitoray.cluster.embedded import come_home
-from mitoray.cluster.settings import Resources
-from mitoray.common.device import require_gpu, reserve_cpus
-from mitoray.common.errors import UsageError
-from mitoray.common.files import key_of
+from pydantic import Field
+
+from mitoray.cluster.connection import come_home
+from mitoray.device import require_gpu, reserve_cpus
+from mitoray.errors import UsageError
+from mitoray.settings import Settings
+from mitoray.storage import key_of
+
+
+class Resources(Settings):
+    """Whatever is left open is fitted to the cluster."""
+
+    workers: int | None = Field(None, ge=1)
+    cpus: int | None = Field(None, ge=1)
+    gpus: float | None = Field(None, ge=0, le=1)
+
 
 GPU_SHARES = (1.0, 0.5, 0.3333, 0.25)
 """Ray counts resources in ten-thousandths."""
@@ -138,3 +149,13 @@ class Capacity:
         return UsageError(
             f"{needs}, which this cluster can never give (its nodes: {nodes}). {remedy}"
         )
+
+
+def lasting(out: Path) -> Path:
+    """Refuses a place in a job's copy of its working directory, which Ray deletes."""
+    if {"runtime_resources", "working_dir_files"} <= set(out.resolve().parts):
+        raise UsageError(
+            f"{out}: is in the job's working directory, which Ray deletes after the job."
+            " Give a storage URI (s3://), or an absolute path on a disk that lasts."
+        )
+    return out

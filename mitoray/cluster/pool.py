@@ -9,8 +9,8 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from mitoray.cluster.placement import Placement
-from mitoray.common.errors import MitorayError
-from mitoray.common.progress import notice
+from mitoray.errors import MitorayError
+from mitoray.progress import notice
 
 ATTEMPTS = 3
 PATIENCE_S = 30

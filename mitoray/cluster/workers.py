@@ -9,12 +9,10 @@ from operator import call
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mitoray.cluster.embedded import embedded_ray, is_ray_running
-from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement
-from mitoray.cluster.settings import Resources
-from mitoray.common.device import announce_device, check_device_name, choose_device, gpu_count
-from mitoray.common.progress import bar, notice
-from mitoray.common.threads import in_threads
+from mitoray.cluster.connection import embedded_ray, is_ray_running
+from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement, Resources
+from mitoray.device import announce_device, check_device_name, choose_device, gpu_count, in_threads
+from mitoray.progress import bar, notice
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,7 +61,7 @@ class Workers(ExitStack):
             return
         least = self.place(1, 1, most_cpus=1)
         if self.address:
-            from mitoray.cluster.capacity import ensure_node
+            from mitoray.cluster.nodes import ensure_node
 
             ensure_node(least.cpus, least.gpus)
             self.check_nodes(images)
@@ -72,7 +70,7 @@ class Workers(ExitStack):
 
     def check_nodes(self, images: Sequence[Path] = ()) -> None:
         """Refuses a cluster with a node that lacks this code, or cannot see `images`."""
-        from mitoray.cluster.joining import check_nodes
+        from mitoray.cluster.nodes import check_nodes
 
         self.connect()
         check_nodes([path.absolute() for path in images])
@@ -88,7 +86,7 @@ class Workers(ExitStack):
         if self._connected:
             return
         if self.address:
-            from mitoray.cluster.joining import joined
+            from mitoray.cluster.nodes import joined
 
             self.enter_context(joined(self.address))
         elif not self._callers_ray:
@@ -97,7 +95,7 @@ class Workers(ExitStack):
 
     def capacity(self) -> Capacity:
         self.connect()
-        from mitoray.cluster.capacity import read_capacity
+        from mitoray.cluster.nodes import read_capacity
 
         return read_capacity(self._node_types)
 
@@ -137,7 +135,7 @@ class Workers(ExitStack):
     def _node_types(self) -> Counter[Node]:
         if not (self.address or self._callers_ray):
             return Counter()
-        from mitoray.cluster.capacity import find_node_types
+        from mitoray.cluster.nodes import find_node_types
 
         gpus = self.resources.gpus or GPU_SHARES[-1]
         return find_node_types(

@@ -1,1 +1,1 @@
-"""Images, annotations, data sets, splits and generated tissue."""
+"""Labelled fields and patches: their discovery, splits, augmentation and tile cache."""

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from mitoray.data.records import Sample
+from mitoray.data.samples import Sample
 
 
 def balanced_folds(
@@ -43,3 +45,48 @@ def spare_cases(samples: Sequence[Sample], share: float, seed: int) -> set[str]:
     """Cases with about `share` of the mitoses; none if that would leave no mitosis behind."""
     folds = case_folds(samples, max(2, round(1 / share)), seed)
     return folds[-1] if len(folds) > 1 else set()
+
+
+Unit = Literal["case", "image"]
+
+
+def _group(sample: Sample, unit: Unit) -> str:
+    return sample.case if unit == "case" else sample.digest
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Sets of cases; of images when the cases are too few; or none, when those are too."""
+
+    unit: Unit
+    groups: list[set[str]]
+
+    def holds(self, fold: int, sample: Sample) -> bool:
+        return _group(sample, self.unit) in self.groups[fold]
+
+    def scores(self, sample: Sample) -> bool:
+        return any(self.holds(fold, sample) for fold in range(len(self.groups)))
+
+
+def split(samples: Sequence[Sample], most: int, seed: int) -> Folds:
+    units: tuple[Unit, ...] = ("case", "image")
+    for unit in units:
+        if groups := _deal(samples, unit, most, seed):
+            return Folds(unit, groups)
+    return Folds("image", [])
+
+
+def _deal(samples: Sequence[Sample], unit: Unit, most: int, seed: int) -> list[set[str]]:
+    """As many folds as can each be scored, if that is at least two."""
+    groups = [_group(sample, unit) for sample in samples]
+    mitoses = [len(sample.mitoses_um) for sample in samples]
+    with_negatives = {
+        _group(sample, unit)
+        for sample in samples
+        if not sample.is_patch or len(sample.lookalikes_um)
+    }
+    for count in range(most, 1, -1):
+        folds = balanced_folds(groups, mitoses, count, seed)
+        if len(folds) > 1 and all(fold & with_negatives for fold in folds):
+            return folds
+    return []

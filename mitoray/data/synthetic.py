@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from PIL import Image as Pillow
 
-from mitoray.common.files import write_atomically
-from mitoray.data.folders import Folder
-from mitoray.data.stain import restain
-from mitoray.geometry.points import thin
+from mitoray.data.transforms import restain
+from mitoray.geometry import thin
+from mitoray.io.folders import Folder
+from mitoray.storage import write_atomically
 
 MPP = 0.25
 MARKER = "SYNTHETIC.txt"

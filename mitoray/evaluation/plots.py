@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mitoray.common.curves import Curve
-from mitoray.common.numbers import ratio
 from mitoray.evaluation.metrics import Ranking
+from mitoray.numerics import ratio
+from mitoray.progress import Curve
 from mitoray.search.trials import UNTUNED, Trial
 
 PURPLE, PINK, GREY = "#5b3a9e", "#d6558f", "#77718a"

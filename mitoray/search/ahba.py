@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.search.screening import FLIGHTS, Screened
-from mitoray.search.swarm import Move, Swarm
+from mitoray.search.swarm import FLIGHTS, Move, Screened, Swarm
 
 
 class PaperAHBA(Swarm):

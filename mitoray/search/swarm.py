@@ -3,10 +3,64 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from mitoray.search.axes import Axis
+
+@dataclass(frozen=True)
+class Axis:
+    """Numbers from `low` to `high`, both included; with a `step`, only its multiples."""
+
+    low: float = 0.0
+    high: float = 1.0
+    log: bool = False
+    step: float | None = None
+    whole: bool = False
+    options: Sequence[Any] | None = None
+
+    @classmethod
+    def integers(cls, low: float, high: float, log: bool = False) -> Self:
+        return cls(low, high, log, step=1, whole=True)
+
+    @classmethod
+    def choice(cls, options: Sequence[Any]) -> Self:
+        """Options in no order: a search takes none to lie nearer to one than to another."""
+        return cls(0, len(options) - 1, step=1, whole=True, options=tuple(options))
+
+    def decode(self, share: float) -> Any:
+        number = self._numbers(share)
+        if self.options is not None:
+            return self.options[int(number)]
+        return int(number) if self.whole else float(number)
+
+    def encode(self, value: Any) -> float:
+        """A number outside the range counts as the nearest end."""
+        number = value if self.options is None else self.options.index(value)
+        return float(self._shares(min(max(number, self.low), self.high)))
+
+    def snap(self, shares: np.ndarray) -> np.ndarray:
+        """The one share that stands for each value, so that equal values are equal points."""
+        return self._shares(self._numbers(shares)) if self.step else shares
+
+    @cached_property
+    def _span(self) -> tuple[float, float]:
+        # Half a step at each end gives the first and last values their full share of the axis.
+        margin = (self.step or 0) / 2
+        start, stop = self.low - margin, self.high + margin
+        start, stop = (math.log(start), math.log(stop)) if self.log else (start, stop)
+        return start, (stop - start) or 1
+
+    def _numbers(self, shares: Any) -> np.ndarray:
+        numbers = self._span[0] + shares * self._span[1]
+        numbers = np.exp(numbers) if self.log else numbers
+        numbers = np.rint(numbers / self.step) * self.step if self.step else numbers
+        return np.asarray(np.clip(numbers, self.low, self.high))
+
+    def _shares(self, numbers: Any) -> np.ndarray:
+        scaled = np.log(numbers) if self.log else numbers
+        return np.asarray(np.clip((scaled - self._span[0]) / self._span[1], 0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,3 +155,86 @@ class RandomSearch(Swarm):
 
     def _fly(self, agent: int) -> np.ndarray:
         return self.rng.random(self.dimensions)
+
+
+FLIGHTS = 256
+LEGS, KEPT, SHRINK = 4, 8, 0.6
+"""Each further leg starts from the most promising ends so far, and is shorter than the last."""
+
+FRESH_AXES = 0.7
+
+
+class Screened(Swarm):
+    """Never tries a configuration twice while it can find a new one."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        from mitoray.search.surrogate import Surrogate  # SciPy would slow every command's start
+
+        super().__init__(*arguments, **options)
+        self.surrogate = Surrogate(self.axes)
+        strata = self.rng.permuted(np.indices(self.positions.shape)[0], axis=0)
+        self.positions = self.surrogate.snap((strata + self.positions) / self.agents)
+
+    def ask(self) -> Move:
+        move = super().ask()
+        if not self.surrogate.is_new(move.point):
+            move = Move(self._first_new(self._anywhere(FLIGHTS)), move.agent, move.forced)
+        self.surrogate.send(move.point)
+        return move
+
+    def tell(self, move: Move, value: float) -> None:
+        self.surrogate.record(move.point, value)
+        super().tell(move, value)
+
+    def expect(self, point: np.ndarray) -> None:
+        self.surrogate.send(point)
+
+    def observe(self, point: np.ndarray, value: float) -> None:
+        self.surrogate.record(point, value)
+        super().observe(point, value)
+
+    def _flights(self, agent: int, count: int) -> np.ndarray:
+        """The algorithm's own moves, `count` times over. They may end outside the cube."""
+        raise NotImplementedError
+
+    def _hops(self, agent: int, count: int) -> np.ndarray:
+        """Steps of the algorithm's local move."""
+        raise NotImplementedError
+
+    def _fly(self, agent: int) -> np.ndarray:
+        return self._best_flight(agent, self._flights(agent, FLIGHTS))[1]
+
+    def _best_flight(self, agent: int, ends: np.ndarray) -> tuple[int, np.ndarray]:
+        """Which of the first legs `ends` led to the most promising new point, and that point."""
+        with self.surrogate.one_thread():
+            promise = self.surrogate.promise()
+            if promise is None:
+                return 0, self._anywhere(1)[0]
+            origins, ends = np.arange(len(ends)), self._landed(ends)
+            worth = promise(ends)
+            for leg in range(1, LEGS):
+                starts = self.rng.choice(np.argsort(-worth)[:KEPT], FLIGHTS)
+                further = self._landed(ends[starts] + SHRINK**leg * self._hops(agent, FLIGHTS))
+                origins, ends = np.append(origins, origins[starts]), np.vstack([ends, further])
+                worth = np.append(worth, promise(further))
+        order = np.argsort(-worth)
+        best = next((index for index in order if self.surrogate.is_new(ends[index])), order[0])
+        return int(origins[best]), ends[best].copy()
+
+    def _landed(self, ends: np.ndarray) -> np.ndarray:
+        """Now and then an axis is drawn afresh: agents that agree on one could never leave it."""
+        afresh = self.rng.random(ends.shape) < FRESH_AXES / self.dimensions
+        ends = np.where(afresh, self.rng.random(ends.shape), ends)
+        return self.surrogate.snap(np.clip(ends, 0, 1))
+
+    def _anywhere(self, count: int) -> np.ndarray:
+        return self.surrogate.snap(self.rng.random((count, self.dimensions)))
+
+    def _first_new(self, points: np.ndarray) -> np.ndarray:
+        return next(filter(self.surrogate.is_new, points), points[0]).copy()
+
+    def _gaps(self, count: int) -> np.ndarray:
+        """Differences between random pairs of agents."""
+        first = self.rng.integers(self.agents, size=count)
+        second = (first + self.rng.integers(1, self.agents, count)) % self.agents
+        return np.asarray(self.positions[first] - self.positions[second])

@@ -1,8 +1,11 @@
-"""The record of one trial."""
+"""The record of a trial, and the rule that stops a hopeless one early."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 from pydantic import BaseModel
-
-from mitoray.classifiers.settings import Kind, Parameters
 
 UNTUNED = "untuned"
 
@@ -11,10 +14,35 @@ class Trial(BaseModel, frozen=True):
     """`score` is the mean of `fold_scores`, and None if the trial failed or was stopped early."""
 
     number: int
-    classifier: Kind
+    classifier: Any
     searcher: str
-    parameters: Parameters
+    parameters: dict[str, int | float | str]
     score: float | None
     fold_scores: list[float]
     seconds: float
     error: str | None = None
+
+
+KEPT_SHARE = 0.6
+TRIALS_TO_JUDGE = 4
+
+
+def running_means(fold_scores: Sequence[float]) -> list[float]:
+    return (np.cumsum(fold_scores) / np.arange(1, len(fold_scores) + 1)).tolist()
+
+
+class Standings:
+    def __init__(self) -> None:
+        self.after: dict[int, list[float]] = defaultdict(list)
+
+    def add(self, fold_scores: Sequence[float]) -> None:
+        for fold, mean in enumerate(running_means(fold_scores)):
+            self.after[fold].append(mean)
+
+    def bars(self) -> list[float]:
+        """The mean score that a trial needs after each fold, to go on to the next."""
+        return [
+            float(np.quantile(means, 1 - KEPT_SHARE))
+            for means in self.after.values()
+            if len(means) >= TRIALS_TO_JUDGE
+        ]

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def app(arguments: dict[str, Any]) -> Any:
-    from mitoray.common.settings import validate
     from mitoray.serving.application import AppSettings, build_app
+    from mitoray.settings import validate
 
     return build_app(validate(AppSettings, arguments, "The application's arguments"))

@@ -1,16 +1,27 @@
-"""Puts the three deployments together."""
+"""Builds the Serve application, and runs it on a Ray Serve that others may share."""
 
+import logging
 import os
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import ray
 from pydantic import Field
 from ray import serve
+from ray._private.state import jobs
+from ray.serve import context
 
-from mitoray.common.settings import Settings
-from mitoray.common.storage import as_path, is_remote
+from mitoray.cluster.nodes import HEAD
+from mitoray.cluster.placement import Capacity
+from mitoray.errors import UsageError
+from mitoray.serving.deployments import Classification, Segmentation
 from mitoray.serving.guard import TOKEN_VARIABLE
-from mitoray.serving.halves import Classification, Segmentation
 from mitoray.serving.ingress import Ingress
+from mitoray.settings import Settings
+from mitoray.storage import as_path, is_remote
 
 HEALTH = {
     "health_check_period_s": 1,
@@ -64,3 +75,95 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     halves = half(Segmentation, busy=3), half(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
     return ingress(Ingress).bind(*halves, str(model), token, settings.max_requests)
+
+
+COMMANDS_APP = re.compile(r"(?P<job>[0-9a-f]{8})-[0-9a-f]{4}-mitoray")
+"""A command's application is named after its Ray job, so it replaces no other."""
+
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+TOKEN_CPU = 0.01
+"""Reserves next to nothing, but keeps a replica off a head that has no CPUs."""
+
+
+def size_replicas(capacity: Capacity, device: str, shared: bool) -> dict[str, Any]:
+    """Returns the application's `cpus`, `gpus` and `max_replicas`.
+
+    On a `shared` cluster, the two replicas of an idle service take no more than half of it.
+    Under load, either half may grow until it has all but one place.
+    """
+    whole_gpus = capacity.room(1, 1) if device == "cuda" else 0
+    if not shared:
+        return {"gpus": 0.5 if device == "cuda" else 0, "max_replicas": max(1, whole_gpus)}
+    gpus = 0 if device == "cpu" else 0.5 if whole_gpus > 1 else 0.25
+    cpus = next((count for count in (4, 2, 1) if capacity.room(count, gpus) >= 4), 0)
+    if cpus:
+        return {"cpus": cpus, "gpus": gpus, "max_replicas": capacity.room(cpus, gpus) - 1}
+    (head,) = (node for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
+    spare_head = not head["Resources"].get("CPU") and capacity.room(1, gpus)
+    return {"cpus": TOKEN_CPU if spare_head else 0, "gpus": gpus}
+
+
+@contextmanager
+def hosted(app: Any, host: str, port: int, find_port: Callable[[], int]) -> Iterator[str]:
+    """Runs `app` during the block, and gives its URL.
+
+    `find_port` is asked for a free one if Serve has to be started. A Serve that a command started
+    is shut down with its last application, which frees the port.
+    """
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    _remove_orphans()
+    client = context._get_global_client(raise_if_no_controller_running=False)
+    others = _routes() if client else {}
+    ours_to_stop = not client or (others and all(map(COMMANDS_APP.fullmatch, others)))
+    port = _shared_port(client.http_config, host, port, list(others)) if client else find_port()
+    name = f"{ray.get_runtime_context().get_job_id()}-{secrets.token_hex(2)}-mitoray"
+    prefix = f"/{name}" if "/" in others.values() else ""
+    try:
+        if not client:
+            options = {"host": host, "port": port}
+            serve.start(proxy_location="HeadOnly", http_options=options, logging_config=QUIET)
+        serve.run(app, name=name, route_prefix=prefix or "/", logging_config=QUIET)
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}"
+    finally:
+        if context._get_global_client(raise_if_no_controller_running=False):
+            serve.delete(name)  # lets open requests finish
+            if ours_to_stop and not _routes():
+                serve.shutdown()
+
+
+def disconnect() -> None:
+    """Forgets this Ray's Serve, which the next Ray of this process would take for its own."""
+    if client := context._get_global_client(raise_if_no_controller_running=False):
+        client.shutdown_cached_handles()
+        context._disconnect()
+
+
+def _routes() -> dict[str, str | None]:
+    """Returns each application's route."""
+    applications = context._get_global_client().get_serve_details()["applications"]
+    return {name: details["route_prefix"] for name, details in applications.items()}
+
+
+def _remove_orphans() -> None:
+    """Deletes the applications of commands that were killed outright."""
+    if not context._get_global_client(raise_if_no_controller_running=False):
+        return
+    ended = {job["JobID"] for job in jobs() if job["IsDead"]}
+    named = filter(None, map(COMMANDS_APP.fullmatch, _routes()))
+    orphans = [name.string for name in named if name["job"] in ended]
+    for name in orphans:
+        serve.delete(name)
+    if orphans and not _routes():
+        serve.shutdown()
+
+
+def _shared_port(listening: Any, host: str, port: int, applications: list[str]) -> int:
+    """A cluster's Serve has one address, which a second service can only share."""
+    if host != listening.host or port not in (0, listening.port):
+        raise UsageError(
+            f"Ray Serve already listens on {listening.host}:{listening.port} on this cluster"
+            f" (applications: {', '.join(applications) or 'none'}), and can have only one address."
+            f" Give --host {listening.host} --port {listening.port} to serve beside them, or stop"
+            " it with 'serve shutdown'."
+        )
+    return listening.port

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from mitoray.common.errors import MitorayError
+from mitoray.errors import MitorayError
 
 TOKEN_VARIABLE = "MITORAY_TOKEN"
 MAX_UPLOAD_BYTES, MAX_HELD_BYTES = 256 * 2**20, 2**30

@@ -1,28 +1,103 @@
-"""The HTTP interface."""
+"""The HTTP interface: its routes, answers and metrics."""
 
 import base64
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Form, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    generate_latest,
+)
+from pydantic import BaseModel
 from ray import serve
 from starlette.formparsers import MultiPartParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mitoray import __version__
-from mitoray.common.errors import MitorayError, TooLargeError
-from mitoray.pipeline.results import Classification, Detections, Segmentation
+from mitoray.errors import MitorayError, TooLargeError
+from mitoray.inference.bundle import Manifest
+from mitoray.inference.results import Classification, Detections, Segmentation
+from mitoray.serving.deployments import Upload
 from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refusal, route_of
-from mitoray.serving.halves import Upload
-from mitoray.serving.metrics import Metrics
-from mitoray.serving.schema import Classifications, Health, ModelInfo, NamedClassification, Refusal
+
+
+class ModelInfo(BaseModel, frozen=True):
+    """Nothing of the training cases, whose names may identify patients.
+
+    `update_refused` says that what now lies at the model's place is broken, and is not served.
+    """
+
+    model: str
+    positive: tuple[str, ...]
+    segmenter: str | None
+    backbone: str
+    classifiers: list[str]
+    threshold: float
+    synthetic: bool
+    devices: dict[str, str]
+    update_refused: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest, devices: dict[str, str], update_refused: bool) -> "ModelInfo":
+        return cls(
+            model=manifest.model_id,
+            positive=manifest.positive,
+            segmenter=manifest.segmenter.shape.name if manifest.segmenter else None,
+            backbone=manifest.backbone.shape.name,
+            classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
+            threshold=manifest.decision.threshold,
+            synthetic=manifest.origin.synthetic,
+            devices=devices,
+            update_refused=update_refused,
+        )
+
+
+class NamedClassification(Classification, frozen=True):
+    image: str
+
+
+class Classifications(BaseModel, frozen=True):
+    """`results` has a row for each file, in order. A single file's also stands at the top."""
+
+    label: str | None = None
+    positive: bool | None = None
+    probability: float | None = None
+    model: str
+    results: list[NamedClassification]
+
+
+class Health(BaseModel, frozen=True):
+    """`replicas` counts those that run, for each half."""
+
+    status: Literal["ok", "unavailable"]
+    replicas: dict[str, int]
+
+
+class Refusal(BaseModel, frozen=True):
+    detail: str
+
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "mitoray", "registry": self.registry}
+        self.requests = Counter("requests", "Requests answered.", ["route", "status"], **ours)
+        self.seconds = Histogram("request_seconds", "Latency.", ["route"], buckets=SECONDS, **ours)
+        self.detections = Counter("detections", "Mitoses found.", ["model"], **ours)
+
 
 Mpp = Annotated[float | None, Form(description="Micrometres per pixel, if the file lacks them.")]
 Threshold = Annotated[float | None, Form(ge=0, le=1, description="In place of the model's own.")]

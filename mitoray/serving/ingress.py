@@ -12,16 +12,14 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from mitoray.common.device import keep_freed_memory
-from mitoray.common.errors import MitorayError
-from mitoray.pipeline import results
-from mitoray.pipeline.bundle import Bundle, open_bundle
-from mitoray.pipeline.pipeline import Pipeline
+from mitoray.device import keep_freed_memory
+from mitoray.errors import MitorayError
+from mitoray.inference import results
+from mitoray.inference.bundle import Bundle, open_bundle
+from mitoray.inference.pipeline import Pipeline
+from mitoray.serving.deployments import Release, Upload, enter_replica
 from mitoray.serving.guard import Gate, UnavailableError
-from mitoray.serving.halves import Release, Upload, enter_replica
-from mitoray.serving.http import Backend, build_api
-from mitoray.serving.metrics import Metrics
-from mitoray.serving.schema import ModelInfo
+from mitoray.serving.http import Backend, Metrics, ModelInfo, build_api
 
 WATCH_S, RETRY_LOOKS = 2, 10
 ATTEMPTS, PATIENCE_S = 3, 300

@@ -7,15 +7,13 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import minimize
 
-from mitoray.classifiers.layers import Arrays, scaling, standardised
-from mitoray.classifiers.linear import roots
-from mitoray.common.numbers import logit, sigmoid
-from mitoray.data.records import Sample
-from mitoray.evaluation.metrics import count_metrics, likeliest_best_threshold
-from mitoray.evaluation.outcomes import judge
-from mitoray.segment.candidates import Candidates
-from mitoray.training.folds import Folds
-from mitoray.training.study import label_candidates
+from mitoray.classifiers.linear import Arrays, roots, scaling, standardised
+from mitoray.data.samples import Sample
+from mitoray.data.splits import Folds
+from mitoray.evaluation.metrics import count_metrics, judge, likeliest_best_threshold
+from mitoray.inference.candidates import Candidates
+from mitoray.numerics import logit, sigmoid
+from mitoray.training.features import label_candidates
 
 PENALTIES = {"threshold": None, "classifier and threshold": 1000.0}
 """What may be refitted, the least first, with the penalty on the features' weights."""

@@ -1,28 +1,27 @@
 """`train` and `tune`: the stages in order, each skipped when its result is already there."""
 
 from mitoray.cluster.workers import Workers
-from mitoray.common.errors import UsageError
-from mitoray.common.files import key_of, write_atomically
-from mitoray.common.progress import notice
-from mitoray.data.views import View
-from mitoray.evaluation.assessment import assess
+from mitoray.data.samples import View
+from mitoray.errors import UsageError
 from mitoray.evaluation.report import RunStory, render_report
-from mitoray.pipeline.bundle import Bundle
-from mitoray.pipeline.pipeline import Pipeline
+from mitoray.evaluation.scores import assess
+from mitoray.inference.bundle import Bundle
+from mitoray.inference.pipeline import Pipeline
+from mitoray.progress import notice
+from mitoray.storage import key_of, write_atomically
 from mitoray.training import history
 from mitoray.training.config import Config
-from mitoray.training.extraction import Extractor
-from mitoray.training.journal import Journal
-from mitoray.training.packing import CURVES, curves_path, pack
+from mitoray.training.features import Extractor
+from mitoray.training.history import quality_path, read_quality
 from mitoray.training.plan import Plan
 from mitoray.training.run import Record, Run, Tuning, config_text
-from mitoray.training.session import Session
-from mitoray.training.status import quality_path, read_quality
+from mitoray.training.selection import CURVES, Session, curves_path, pack
+from mitoray.training.trials import Journal
 
 
 def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> None:
     """A finished run stays as it is until the new bundle and its report are complete."""
-    from mitoray.training.network_stages import NetworkStages  # tuning needs no torch
+    from mitoray.training.networks import NetworkStages  # tuning needs no torch
 
     classifier, search = plan.config.classifier, plan.config.search
     with Workers(address, plan.config.resources, device) as workers:

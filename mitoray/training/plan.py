@@ -4,16 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import digest_of, key_of
-from mitoray.common.storage import as_path, reachable
-from mitoray.data.dataset import check_shared_mpp, read_dataset
-from mitoray.data.records import Dataset, Sample
-from mitoray.data.splits import spare_cases
+from mitoray.data.discovery import check_shared_mpp, read_dataset
+from mitoray.data.samples import Dataset, Sample
+from mitoray.data.splits import Folds, _deal, _group, spare_cases, split
 from mitoray.data.synthetic import is_synthetic
-from mitoray.evaluation.assessment import check_comparable
+from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.scores import check_comparable
+from mitoray.storage import as_path, digest_of, key_of, reachable
 from mitoray.training.config import FOR_FIELDS_WITH_PATCHES, FOR_PATCHES, Config, Values, resolve
-from mitoray.training.folds import Folds, plan_folds
 
 CASES_TO_SPARE = 10
 
@@ -162,3 +160,14 @@ def _check_apart(training: Dataset, test: Dataset) -> None:
                 f"{sample.path}: is test data, but {shared} is in the training data too."
                 " Keep each case on one side; if two patients share a name, rename one."
             )
+
+
+def plan_folds(data: Dataset, config: Config) -> Folds:
+    """With fine-tuning, the folds cover only a share of the data, which it then never sees."""
+    samples, count, seed = data.scored, config.search.folds, config.seed
+    if not config.finetune.epochs:
+        return split(samples, count, seed)
+    shares = split(samples, round(1 / config.finetune.scoring_share), seed)
+    last = shares.groups[-1:]
+    spared = [sample for sample in samples if last and _group(sample, shares.unit) in last[0]]
+    return Folds(shares.unit, _deal(spared, shares.unit, count, seed) or last)

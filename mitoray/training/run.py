@@ -10,15 +10,22 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
-from mitoray.common.errors import MitorayError, UsageError
-from mitoray.common.files import digest_bytes, write_atomically
-from mitoray.common.locks import LOCK, exclusive
-from mitoray.common.progress import notice
-from mitoray.common.storage import StoredPath, is_remote, reachable, read_whole
-from mitoray.data.records import Dataset, Sample
-from mitoray.data.regions import Region
-from mitoray.geometry.points import as_points
-from mitoray.pipeline.bundle import MANIFEST, Bundle, open_bundle
+from mitoray.data.samples import Dataset, Sample
+from mitoray.errors import MitorayError, UsageError
+from mitoray.geometry import as_points
+from mitoray.inference.bundle import MANIFEST, Bundle, open_bundle
+from mitoray.io.regions import Region
+from mitoray.progress import notice
+from mitoray.storage import (
+    LOCK,
+    StoredPath,
+    digest_bytes,
+    exclusive,
+    is_remote,
+    reachable,
+    read_whole,
+    write_atomically,
+)
 from mitoray.training.config import Config
 from mitoray.training.plan import Plan
 

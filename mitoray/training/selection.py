@@ -1,21 +1,45 @@
-"""From trials to a model: its members, their blend, the calibration and the threshold."""
+"""From trials to a model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.metadata import distributions
+from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 from sklearn.linear_model import LogisticRegression
 
-from mitoray.classifiers.settings import MemberKind, Parameters
-from mitoray.common.numbers import sigmoid
+from mitoray import __version__
+from mitoray.classifiers.kinds import SUFFIXES, ClassifierSettings, Kind, MemberKind, Parameters
+from mitoray.cluster.workers import Workers
+from mitoray.data.samples import View
+from mitoray.errors import MitorayError
 from mitoray.evaluation.metrics import THRESHOLDS
-from mitoray.pipeline.manifest import Decision
-from mitoray.pipeline.scoring import fused, probability
-from mitoray.search.trials import Trial
-from mitoray.training.space import PLAIN_ROWS
-from mitoray.training.study import Study
+from mitoray.inference.bundle import (
+    BackbonePart,
+    Bundle,
+    Decision,
+    Manifest,
+    Member,
+    Origin,
+    RefereePart,
+    SegmenterPart,
+    file_name,
+    write_bundle,
+)
+from mitoray.inference.extractor import REJECTED_LOGIT
+from mitoray.inference.familiarity import Home
+from mitoray.inference.pipeline import fused, probability
+from mitoray.numerics import sigmoid
+from mitoray.progress import Curve, CurveRecorder, notice
+from mitoray.search.trials import UNTUNED, Trial
+from mitoray.storage import write_atomically
+from mitoray.training.config import SearchSettings
+from mitoray.training.features import Extractor, Study, build_study
+from mitoray.training.run import Run
+from mitoray.training.trials import PLAIN_ROWS, Journal, Objective, trial_space, untuned
 
 MEMORISED_LOGIT = 2.0
 """How much higher a segmenter scores the mitoses that it trained on than unseen ones.
@@ -126,3 +150,211 @@ def _platt(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
         return 1.0, 0.0
     fit = LogisticRegression().fit(scores[:, None], labels)
     return max(float(fit.coef_[0, 0]), 0.01), float(fit.intercept_[0])
+
+
+IN_FLIGHT_SHARE = 0.25
+"""A swarm learns from finished trials, so no more than this share of them run at once."""
+
+
+def read_study(extractor: Extractor) -> Study:
+    plan, config = extractor.plan, extractor.plan.config
+    copies = range(1 + config.classifier.copies)
+    views = [View(sample, copy, config.seed) for sample in plan.examples for copy in copies]
+    stages = extractor.segmenter, extractor.referee, extractor.backbone
+    networks = [stored.identity for stored in stages if stored]
+    sources = networks, extractor.cut
+    return build_study(extractor.features(views), plan, sources, extractor.backbone.notes)
+
+
+def search_on_ray(
+    workers: Workers,
+    study: Study,
+    journal: Journal,
+    kind: Kind,
+    first: Parameters,
+    search: SearchSettings,
+    count: int,
+) -> None:
+    placement = workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
+    from mitoray.training.tuner import Ledger, run_trials
+
+    space = trial_space(kind, study.layout, search.fixed)
+    ledger = Ledger(journal, kind, first, space, search, study.seed)
+    run_trials(Objective(study, workers.device), ledger, count, placement)
+
+
+class Session:
+    def __init__(self, run: Run, extractor: Extractor) -> None:
+        self.workers, self.study = extractor.workers, read_study(extractor)
+        self.journal = Journal(run.stage("search", self.study.key))
+
+    def search(
+        self, classifier: ClassifierSettings, search: SearchSettings, targets: Mapping[Kind, int]
+    ) -> None:
+        """Brings each classifier to the untuned trial plus its target of this searcher's."""
+        before = len(self.journal.trials)
+        for kind, target in targets.items():
+            first = untuned(classifier, kind)
+            lacks_first = self.journal.find(kind, first) is None
+            missing = target - len(self.journal.finished(kind, search.label))
+            if missing > 0 and trial_space(kind, self.study.layout, search.fixed):
+                count = missing + lacks_first
+                search_on_ray(self.workers, self.study, self.journal, kind, first, search, count)
+            elif lacks_first:
+                trial = partial(Objective(self.study, self.workers.device).trial, kind, first)
+                self.journal.add(kind, UNTUNED, first, self.workers.call(f"Scoring {kind}", trial))
+        if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
+            notice(f"{len(errors)} trials failed, the last with: {errors[-1]}")
+
+    def choose(self, classifier: ClassifierSettings, search: SearchSettings, own: bool) -> Choice:
+        """From all the trials, or from those that `search` alone calls for."""
+        firsts, groups, searched = [], [], False
+        for kind in classifier.kinds:
+            first = self.journal.find(kind, untuned(classifier, kind))
+            if first is None:
+                raise MitorayError(
+                    f"The untuned {kind} trial failed, as {self.journal.folder} records."
+                    f" Check classifier.{kind} in the configuration, and repeat the command."
+                )
+            rivals = [
+                trial
+                for trial in self.journal.finished(kind, search.label if own else None)
+                if trial is not first
+                and all(trial.parameters.get(k) == first.parameters.get(k) for k in search.fixed)
+            ][: search.trials - 1 if own else None]
+            searched |= bool(rivals)
+            firsts.append(self._part(first))
+            groups.append([self._part(t) for t in best_few([first, *rivals], search.averaged)])
+        plain = Choice(self.study, firsts, self.study.segmenter_weight)
+        if not searched:
+            return plain
+        linear = None if "linear_share" in search.fixed else self._linear_logits
+        # Beside a referee, held-out cases and other labs did best with the weight left alone.
+        free_weight = "segmenter_weight" not in search.fixed and self.study.verdicts is None
+        tuned = blend(self.study, groups, linear, free_weight)
+        return tuned if tuned.score > plain.score else plain
+
+    def choice_of(self, manifest: Manifest) -> Choice:
+        """Returns the choice that a bundle of this run was packed from."""
+        parts = []
+        for member in manifest.members:
+            if member.kind == "linear":
+                logits = self._linear_logits
+            elif trial := self.journal.find(member.kind, member.parameters):
+                logits = self.journal.logits(trial)
+            else:
+                score = partial(Objective(self.study, self.workers.device).trial, member.kind)
+                logits = self.workers.call(
+                    "Scoring the bundle", partial(score, member.parameters)
+                ).logits
+            parts.append(Part(member.kind, member.parameters, logits, member.share))
+        return Choice(self.study, parts, manifest.segmenter.weight if manifest.segmenter else 0)
+
+    @cached_property
+    def _linear_logits(self) -> np.ndarray:
+        trial = partial(Objective(self.study).trial, "linear", LINEAR)
+        return self.workers.call("Scoring a linear model", trial).logits
+
+    def _part(self, trial: Trial) -> Part:
+        return Part(trial.classifier, trial.parameters, self.journal.logits(trial))
+
+
+LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
+CURVES = TypeAdapter(dict[str, Curve])
+HIGHEST_FLOOR, HIGHEST_FLOOR_WITH_PATCHES = -1.0, 0.0
+"""Of the candidates' cut. A segmenter that saw extra mitoses scores every cell higher."""
+
+PATCHES_IN_A_HOME = 256
+
+
+def curves_path(run: Run, manifest: Manifest) -> Path:
+    return run.stage("models", manifest.model_id) / "curves.json"
+
+
+def _fitted(objective: Objective, part: Part) -> tuple[bytes, Curve | None]:
+    recorder = CurveRecorder("Accuracy")
+    model = objective.fit(part.kind, part.parameters, curve=recorder)
+    return model, recorder.curve() if recorder.values else None
+
+
+def _homes(extractor: Extractor, study: Study, segmenter: SegmenterPart | None) -> list[Home]:
+    """That of the classifier's images and, if a referee learnt from them, the extra patches'.
+
+    A home holds such candidates as detection takes features of, or its own kind would look far.
+    """
+    plan, seen = extractor.plan, study.prior > (segmenter.candidate_logit if segmenter else -np.inf)
+    if study.verdicts is not None:
+        seen &= study.verdicts > REJECTED_LOGIT
+    groups = [(plan.examples, study.features[seen | study.labels])]
+    if extractor.referee and (patches := plan.extra_patches):
+        some = patches[:: -(-len(patches) // PATCHES_IN_A_HOME)]
+        embedded = extractor.features(list(map(View, some)), "Measuring the patches")
+        groups.append((some, np.concatenate([rows for _, _, rows, _ in embedded])))
+    looks = extractor.looks
+    return [
+        Home.of([looks[s.digest] for s in own if s.digest in looks], rows) for own, rows in groups
+    ]
+
+
+def pack(run: Run, extractor: Extractor, choice: Choice) -> Bundle:
+    plan, study, backbone = extractor.plan, choice.study, extractor.backbone.notes
+    contents, members, segmenter = extractor.backbone.load().contents, [], None
+    curves = {"Fine-tuning": backbone.curve}
+    referee, highest = None, HIGHEST_FLOOR_WITH_PATCHES if plan.extra_patches else HIGHEST_FLOOR
+    if extractor.referee:
+        second = extractor.referee.load()
+        contents |= second.contents
+        curves = {"Referee": second.notes.curve} | curves
+        referee = RefereePart(
+            shape=second.notes.shape, files=second.notes.files, weight=REFEREE_WEIGHT
+        )
+    if extractor.segmenter:
+        notes = extractor.segmenter.notes
+        contents |= extractor.segmenter.load().contents
+        curves = {"Segmenter": notes.curve} | curves
+        segmenter = SegmenterPart(
+            shape=notes.shape,
+            files=notes.files,
+            candidate_logit=max(extractor.cut, min(highest, choice.floor_logit())),
+            alone_logit=study.ranking(study.prior, study.folds).plateau_middle("f1"),
+            weight=choice.segmenter_weight,
+        )
+    fit = partial(_fitted, Objective(study, extractor.workers.device))
+    fits = extractor.workers.map("Fitting the classifiers", fit, choice.parts, worth=1)
+    for part, (model, curve) in zip(choice.parts, fits, strict=True):
+        name = file_name(part.kind, model, SUFFIXES[part.kind])
+        contents[name] = model
+        if curve:
+            curves.setdefault({"xgboost": "XGBoost", "dbn": "DBN"}[part.kind], curve)
+        columns = study.columns(part.parameters)
+        members.append(
+            Member(
+                kind=part.kind,
+                file=name,
+                parameters=part.parameters,
+                columns=columns,
+                share=part.share,
+            )
+        )
+    manifest = Manifest(
+        homes=_homes(extractor, study, segmenter),
+        positive=plan.training.positive,
+        segmenter=segmenter,
+        referee=referee,
+        backbone=BackbonePart(shape=backbone.shape, files=backbone.files),
+        members=members,
+        decision=choice.decision(),
+        origin=Origin(
+            cases=plan.training.cases,
+            images=[sample.digest for sample in plan.training.samples],
+            synthetic=plan.synthetic,
+            recipe=plan.recipe,
+            study=study.key,
+            search_score=choice.score if plan.folds.groups else None,
+            versions={"mitoray": __version__}
+            | {name: d.version for name in LIBRARIES for d in distributions(name=name)},
+        ),
+    )
+    drawn = {name: curve for name, curve in curves.items() if curve}
+    write_atomically(curves_path(run, manifest), CURVES.dump_json(drawn))
+    return write_bundle(run.stage("models", manifest.model_id), manifest, contents)

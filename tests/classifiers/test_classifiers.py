@@ -8,11 +8,9 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 from sklearn.utils.estimator_checks import check_estimator
 
-from mitoray.classifiers.dbn import DBNClassifier
-from mitoray.classifiers.learners import learner, load_scorer
-from mitoray.classifiers.rbm import RBM
-from mitoray.classifiers.settings import SPACES, ClassifierSettings
-from mitoray.common.curves import CurveRecorder
+from mitoray.classifiers.dbn import RBM, DBNClassifier
+from mitoray.classifiers.kinds import SPACES, ClassifierSettings, learner, load_scorer
+from mitoray.progress import CurveRecorder
 
 
 def test_the_dbn_is_a_scikit_learn_estimator():

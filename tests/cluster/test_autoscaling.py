@@ -6,9 +6,9 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.cluster.settings import Resources
+from mitoray.cluster.placement import Resources
 from mitoray.cluster.workers import Workers
-from mitoray.common.storage import as_path
+from mitoray.storage import as_path
 from tests.clusters import AutoscaledCluster, private_ray
 from tests.helpers import QUICK, set_flags, socket_hosts, upload, wait_for
 

@@ -19,7 +19,7 @@ from mitoray import MitorayError
 from mitoray.api import detection
 from mitoray.cluster.watchdog import end
 from mitoray.cluster.workers import Workers
-from mitoray.common.device import cpu_count
+from mitoray.device import cpu_count
 from tests.helpers import MITORAY, QUICK, as_in_a_terminal, free_port, socket_hosts, wait_for
 
 

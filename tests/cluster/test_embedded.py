@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import mitoray
-from mitoray.cluster.embedded import embedded_ray
+from mitoray.cluster.connection import embedded_ray
 from mitoray.cluster.placement import Placement
-from mitoray.common.device import cpu_count
+from mitoray.device import cpu_count
 from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
 
 

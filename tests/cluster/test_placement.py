@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray import MitorayError
-from mitoray.cluster.placement import Capacity, Node, Placement
-from mitoray.cluster.settings import Resources
+from mitoray.cluster.placement import Capacity, Node, Placement, Resources
 
 nodes = st.lists(st.builds(Node, st.integers(1, 64), st.integers(0, 8)), min_size=1, max_size=4)
 

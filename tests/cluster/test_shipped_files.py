@@ -13,7 +13,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
-from mitoray.cluster.capacity import node_types_of
+from mitoray.cluster.nodes import node_types_of
 from mitoray.cluster.placement import Node
 from mitoray.training.config import PRESETS
 

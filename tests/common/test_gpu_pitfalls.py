@@ -16,18 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.classifiers.learners import learner
-from mitoray.classifiers.rbm import RBM
-from mitoray.classifiers.settings import ClassifierSettings
-from mitoray.common.device import gpu_fault
-from mitoray.common.networks import training_pass
+from mitoray.classifiers.dbn import RBM
+from mitoray.classifiers.kinds import ClassifierSettings, learner
 from mitoray.data.synthetic import draw_field
-from mitoray.features.network import BackboneNetwork
-from mitoray.features.settings import BackboneShape
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.pipeline.pipeline import Pipeline
-from mitoray.segment.network import SegmenterNetwork
-from mitoray.segment.settings import SegmenterShape
+from mitoray.device import gpu_fault
+from mitoray.inference.bundle import open_bundle
+from mitoray.inference.pipeline import Pipeline
+from mitoray.models.backbone import BackboneNetwork
+from mitoray.models.config import BackboneShape, SegmenterShape
+from mitoray.models.segmenter import SegmenterNetwork
+from mitoray.models.torch_support import training_pass
 from tests.helpers import QUICK, cli
 
 without_gpu = pytest.mark.skipif(not gpu_fault(), reason="this machine has a GPU that works")
@@ -98,7 +96,7 @@ def test_a_gpus_networks_meet_one_thread_each_and_few_shapes(run, monkeypatch):
 
     monkeypatch.setattr(SegmenterNetwork, "forward", segment)
     monkeypatch.setattr(BackboneNetwork, "forward", lambda n, p: batches.add(len(p)) or embed(n, p))
-    monkeypatch.setattr("mitoray.pipeline.tiles.TILE_PX", 272)
+    monkeypatch.setattr("mitoray.inference.scanning.TILE_PX", 272)
     pipeline = Pipeline(open_bundle(run), "cpu:0").opened()
     tissue = np.tile(draw_field(np.random.default_rng(0), 512, 4)[0], (1, 4, 1))
     for rows in 100, 300, 500:
@@ -156,6 +154,6 @@ def test_a_containers_quota_limits_the_threads():
     quota = (
         'mount -t tmpfs none /sys/fs/cgroup && echo 100000 100000 >/sys/fs/cgroup/cpu.max && "$@"'
     )
-    count = "from mitoray.common.device import cpu_count; print(cpu_count())"
+    count = "from mitoray.device import cpu_count; print(cpu_count())"
     command = [*own_mounts, "sh", "-c", quota, "sh", sys.executable, "-c", count]
     assert subprocess.check_output(command, text=True).strip() == "1"

@@ -13,7 +13,7 @@ import safetensors.torch
 import timm
 import torch
 
-from mitoray.pipeline.bundle import open_bundle
+from mitoray.inference.bundle import open_bundle
 from tests.helpers import cli, set_flags
 
 XCEPTION = "legacy_xception.tf_in1k"

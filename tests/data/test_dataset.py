@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
-from mitoray.data.dataset import read_dataset
-from mitoray.data.folders import Folder
+from mitoray.data.discovery import read_dataset
 from mitoray.data.splits import balanced_folds
+from mitoray.io.folders import Folder
 from tests.helpers import lay_out, write_patches
 
 VOC = """<annotation><filename>other.png</filename><size><width>{}</width><height>60</height></size>

@@ -7,11 +7,10 @@ from PIL import Image as Pillow
 import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
-from mitoray.data.augment import oriented, random_turn, warp
-from mitoray.data.images import Image
-from mitoray.data.reading import read_image
-from mitoray.data.stain import restain
-from mitoray.data.views import View
+from mitoray.data.samples import View
+from mitoray.data.transforms import oriented, random_turn, restain, warp
+from mitoray.io.images import Image
+from mitoray.io.reading import read_image
 
 
 def dotted(x, y, size=(200, 160)):

@@ -8,9 +8,9 @@ from PIL import Image as Pillow
 import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
-from mitoray.data.reading import open_raster, read_image
-from mitoray.data.resolution import FolderMpp
-from mitoray.data.views import View
+from mitoray.data.samples import View
+from mitoray.io.images import FolderMpp
+from mitoray.io.reading import open_raster, read_image
 from mitoray.training.run import StoredSample
 from tests.helpers import geojson, lay_out, rectangle, write_leica, write_slide
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray import MitorayError
-from mitoray.data.formats.marks import Mark
-from mitoray.data.formats.table import read_table
+from mitoray.io.marks import Mark
+from mitoray.io.tables import read_table
 
 
 def read(folder, text):

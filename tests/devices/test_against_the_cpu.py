@@ -9,17 +9,15 @@ from sklearn.datasets import make_classification
 from sklearn.metrics import roc_auc_score
 
 import mitoray
-from mitoray.classifiers.learners import learner, load_scorer
-from mitoray.classifiers.settings import ClassifierSettings
-from mitoray.common.networks import training_pass
+from mitoray.classifiers.kinds import ClassifierSettings, learner, load_scorer
 from mitoray.data.synthetic import draw_field
-from mitoray.features.network import BackboneNetwork
-from mitoray.features.settings import BackboneShape
-from mitoray.geometry.points import nearest_distance
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.pipeline.pipeline import Pipeline
-from mitoray.segment.network import SegmenterNetwork
-from mitoray.segment.settings import SegmenterShape
+from mitoray.geometry import nearest_distance
+from mitoray.inference.bundle import open_bundle
+from mitoray.inference.pipeline import Pipeline
+from mitoray.models.backbone import BackboneNetwork
+from mitoray.models.config import BackboneShape, SegmenterShape
+from mitoray.models.segmenter import SegmenterNetwork
+from mitoray.models.torch_support import training_pass
 from mitoray.training.config import PRESETS
 from tests.helpers import QUICK, REFEREE, places, write_slide
 

@@ -4,10 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from mitoray.evaluation.metrics import Ranking, papers_table
-from mitoray.evaluation.outcomes import judge
+from mitoray.evaluation.metrics import Ranking, judge, papers_table
 from mitoray.evaluation.scores import Scores, figures
-from mitoray.geometry.points import as_points
+from mitoray.geometry import as_points
 from tests.helpers import sample
 
 

@@ -7,15 +7,14 @@ import timm
 import torch
 
 from mitoray import MitorayError
-from mitoray.common.networks import export, gpu_runner, torch_runner
-from mitoray.common.onnx_runner import onnx_runner
-from mitoray.data.augment import oriented
-from mitoray.features.cache import ArrayCache
-from mitoray.features.embedder import Embedder
-from mitoray.features.finetuning import finetune
-from mitoray.features.network import BackboneNetwork, CentrePool
-from mitoray.features.settings import BackboneShape, FinetuneSettings
-from mitoray.pipeline.networks import load_in_torch
+from mitoray.data.transforms import oriented
+from mitoray.inference.extractor import Embedder
+from mitoray.models.backbone import BackboneNetwork, CentrePool
+from mitoray.models.config import BackboneShape, FinetuneSettings
+from mitoray.models.engines import load_in_torch, onnx_runner
+from mitoray.models.torch_support import export, gpu_runner, torch_runner
+from mitoray.training.features import ArrayCache
+from mitoray.training.trainer import finetune
 
 
 def noise(count, side):

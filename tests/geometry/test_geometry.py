@@ -2,9 +2,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mitoray.geometry.matching import MATCH_RADIUS_UM, match
-from mitoray.geometry.points import as_points, distances, nearest_distance, thin
-from mitoray.geometry.tiling import spans
+from mitoray.geometry import (
+    MATCH_RADIUS_UM,
+    as_points,
+    distances,
+    match,
+    nearest_distance,
+    spans,
+    thin,
+)
 
 points = st.lists(st.tuples(st.floats(0, 40), st.floats(0, 40)), max_size=25).map(as_points)
 

@@ -9,9 +9,9 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.data.reading import read_image
-from mitoray.geometry.points import as_points, nearest_distance
-from mitoray.pipeline.hotspot import find_hotspot, mitotic_score
+from mitoray.geometry import as_points, nearest_distance
+from mitoray.inference.results import find_hotspot, mitotic_score
+from mitoray.io.reading import read_image
 from tests.helpers import places
 
 

@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from PIL import Image as Pillow
 
 import mitoray
-from mitoray.pipeline import outputs
-from mitoray.pipeline.pipeline import Pipeline
-from mitoray.pipeline.summary import merge_table, render_table
+from mitoray.inference import results_folder
+from mitoray.inference.exports import merge_table, render_table
+from mitoray.inference.pipeline import Pipeline
 from tests.helpers import MITORAY, write_slide
 
 DIES_ON_A = """
 import os, signal
-from mitoray.pipeline.pipeline import Pipeline
+from mitoray.inference.pipeline import Pipeline
 search = Pipeline.search
 Pipeline.search = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[3] == "a.svs" else search(*a)
 from mitoray.cli.main import main
@@ -164,7 +164,7 @@ def test_files_of_a_command_that_stopped_halfway_are_not_taken_for_edits(project
         path.write_bytes(content)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(outputs, "write_atomically", stop_at_geojson)
+        patch.setattr(results_folder, "write_atomically", stop_at_geojson)
         mitoray.detect(run, "images", out="out", mpp=0.26)
     mitoray.detect(run, "images", out="out", mpp=0.26)
     assert json.loads(Path("out/a.json").read_text())["mpp"] == 0.26
@@ -180,7 +180,7 @@ def test_commands_side_by_side_lose_no_row(run, unseen, tmp_path):
 
 def test_summaries_written_at_the_same_instant_lose_no_row(tmp_path):
     def report(name):
-        results = outputs.Results(tmp_path)
+        results = results_folder.Results(tmp_path)
         results.fail(results.receipts.find(Path(f"{name}.png"), None), "bad")
         results.summarise()
 

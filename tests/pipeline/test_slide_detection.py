@@ -11,11 +11,11 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.data.rasters import Level, Pyramid, Raster
 from mitoray.data.synthetic import draw_field
-from mitoray.geometry.points import nearest_distance
-from mitoray.pipeline.tiles import plan_tiles
-from mitoray.segment.settings import SegmenterShape
+from mitoray.geometry import nearest_distance
+from mitoray.inference.scanning import plan_tiles
+from mitoray.io.images import Level, Pyramid, Raster
+from mitoray.models.config import SegmenterShape
 from tests.helpers import (
     QUICK,
     cli,
@@ -64,7 +64,7 @@ def test_the_cores_of_a_slides_tiles_cover_its_bounds_once(width, height, mpp, c
 def test_seams_neither_lose_nor_double_a_mitosis(run, tissue, monkeypatch, tile_px, mpp):
     model, pixels = mitoray.load(run), tissue[0][:1024, :1024]
     whole = model.detect(pixels, mpp)
-    monkeypatch.setattr("mitoray.pipeline.tiles.TILE_PX", tile_px)
+    monkeypatch.setattr("mitoray.inference.scanning.TILE_PX", tile_px)
     tiled = model.detect(pixels, mpp)
     assert same_places(places(tiled), places(whole), 0.3 if mpp == 0.25 else 24)
     assert tiled.tissue_mm2 == pytest.approx(whole.tissue_mm2, rel=0.02)

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from mitoray.cluster.embedded import embedded_ray
+from mitoray.cluster.connection import embedded_ray
 from mitoray.search import AHBASearch, CBOASearch, SwarmSearch
-from mitoray.search.settings import SWARMS
-from mitoray.search.space import Space, domain_of
+from mitoray.search.adapter import Space, domain_of
+from mitoray.training.config import SWARMS
 
 SPACE = {
     "rate": tune.loguniform(1e-4, 1),

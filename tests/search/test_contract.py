@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray.search import AHBA, CBOA, RandomSearch
-from mitoray.search.chaos import MAPS, Chaos
-from mitoray.search.settings import SWARMS
+from mitoray.search.cboa import MAPS, Chaos
+from mitoray.training.config import SWARMS
 
 every_swarm = pytest.mark.parametrize("kind", SWARMS.values(), ids=SWARMS)
 

@@ -7,9 +7,9 @@ from scipy.optimize import approx_fprime
 from scipy.spatial.distance import pdist
 
 from mitoray.search import AHBA, CBOA, AHBASearch, CBOASearch
-from mitoray.search.forecast import Forecasts
-from mitoray.search.process import GaussianProcess
-from mitoray.search.stopping import Standings
+from mitoray.search.adapter import Forecasts
+from mitoray.search.surrogate import GaussianProcess
+from mitoray.search.trials import Standings
 
 both = pytest.mark.parametrize("kind", [AHBA, CBOA])
 

@@ -5,17 +5,15 @@ from timm.models._efficientnet_blocks import SqueezeExcite
 from torch.nn import functional
 
 from mitoray.api.inspection import read_data
-from mitoray.common.networks import export, torch_runner
-from mitoray.common.onnx_runner import onnx_runner
-from mitoray.data.images import Image
-from mitoray.geometry.points import nearest_distance
-from mitoray.segment import candidates
-from mitoray.segment.candidates import Segmenter, peaks
-from mitoray.segment.crops import CropSource
-from mitoray.segment.encoder import LocalSqueezeExcite
-from mitoray.segment.network import SegmenterNetwork
-from mitoray.segment.pspnet import AttentionGate, MaxPyramid
-from mitoray.segment.settings import SegmenterSettings, SegmenterShape
+from mitoray.geometry import nearest_distance
+from mitoray.inference import candidates
+from mitoray.inference.candidates import Segmenter, peaks
+from mitoray.io.images import Image
+from mitoray.models.config import SegmenterSettings, SegmenterShape
+from mitoray.models.engines import onnx_runner
+from mitoray.models.segmenter import AttentionGate, LocalSqueezeExcite, MaxPyramid, SegmenterNetwork
+from mitoray.models.torch_support import export, torch_runner
+from mitoray.training.crops import CropSource
 from tests.helpers import geojson, lay_out
 
 

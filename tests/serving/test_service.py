@@ -25,8 +25,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.pipeline.bundle import file_name, open_bundle, write_bundle
-from mitoray.pipeline.exports import as_geojson
+from mitoray.inference.bundle import file_name, open_bundle, write_bundle
+from mitoray.inference.exports import as_geojson
 from mitoray.serving.guard import Gate
 from tests.helpers import cli, running, socket_hosts, wait_for
 

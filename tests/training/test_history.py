@@ -58,7 +58,7 @@ def test_an_unfinished_training_leaves_the_finished_run_as_it_was(own_run, monke
     segmenter = {path: path.stat().st_mtime_ns for path in own_run.glob("segmenter/*/*")}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "mitoray.features.embedder.Embedder.embed", Mock(side_effect=KeyboardInterrupt)
+            "mitoray.inference.extractor.Embedder.embed", Mock(side_effect=KeyboardInterrupt)
         )
         retrain(own_run, set={"backbone.orientations": 2})
     status = mitoray.status(own_run)

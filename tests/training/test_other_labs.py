@@ -10,16 +10,14 @@ from PIL import Image as Pillow
 import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
-from mitoray.common.numbers import sigmoid
-from mitoray.data.images import Image
-from mitoray.data.rasters import Raster
 from mitoray.data.synthetic import write_fields
-from mitoray.evaluation.metrics import calibration_error, likeliest_best_threshold
-from mitoray.evaluation.outcomes import Outcome
-from mitoray.geometry.points import nearest_distance
-from mitoray.pipeline.bundle import open_bundle, write_bundle
-from mitoray.pipeline.familiarity import allowance
-from mitoray.segment.candidates import Candidates
+from mitoray.evaluation.metrics import Outcome, calibration_error, likeliest_best_threshold
+from mitoray.geometry import nearest_distance
+from mitoray.inference.bundle import open_bundle, write_bundle
+from mitoray.inference.candidates import Candidates
+from mitoray.inference.familiarity import allowance
+from mitoray.io.images import Image, Raster
+from mitoray.numerics import sigmoid
 from mitoray.training import calibration
 from tests.helpers import cli, sample, write_slide
 

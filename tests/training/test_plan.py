@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray import MitorayError
-from mitoray.data.records import Dataset
+from mitoray.data.samples import Dataset
 from mitoray.data.synthetic import write_fields
 from mitoray.training.config import merged, read_config_file, resolve, with_folders
-from mitoray.training.folds import plan_folds
-from mitoray.training.plan import make_plan
+from mitoray.training.plan import make_plan, plan_folds
 from tests.helpers import sample, write_patches
 
 

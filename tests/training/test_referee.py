@@ -5,10 +5,10 @@ import pytest
 
 import mitoray
 from mitoray.data.synthetic import write_fields
-from mitoray.pipeline.networks import open_network
-from mitoray.pipeline.pipeline import read_patch
-from mitoray.segment.referee import REJECTED_LOGIT, Referee
-from mitoray.segment.settings import RefereeShape
+from mitoray.inference.extractor import REJECTED_LOGIT, Referee
+from mitoray.inference.pipeline import read_patch
+from mitoray.models.config import RefereeShape
+from mitoray.models.engines import open_network
 from mitoray.training.plan import make_plan
 from tests.helpers import QUICK, REFEREE
 

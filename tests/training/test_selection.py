@@ -7,20 +7,17 @@ from hypothesis import strategies as st
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.classifiers.settings import ClassifierSettings
+from mitoray.classifiers.kinds import ClassifierSettings
 from mitoray.cluster.workers import Workers
-from mitoray.features.columns import ALL, Layout, taken
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.search.settings import SearchSettings
+from mitoray.inference.bundle import open_bundle
+from mitoray.models.config import ALL, Layout, taken
 from mitoray.search.trials import Trial
-from mitoray.training.extraction import Extractor
-from mitoray.training.journal import Journal
-from mitoray.training.ledger import Ledger
-from mitoray.training.objective import Objective, Progress
+from mitoray.training.config import SearchSettings
+from mitoray.training.features import Extractor
 from mitoray.training.run import Run
-from mitoray.training.selection import MEMORISED_LOGIT, Choice, Part, best_few, blend
-from mitoray.training.session import read_study
-from mitoray.training.space import PLAIN_ROWS, trial_space, untuned
+from mitoray.training.selection import MEMORISED_LOGIT, Choice, Part, best_few, blend, read_study
+from mitoray.training.trials import PLAIN_ROWS, Journal, Objective, Progress, trial_space, untuned
+from mitoray.training.tuner import Ledger
 from tests.helpers import TINY_BACKBONE
 
 UNTUNED = untuned(ClassifierSettings(), "xgboost")
@@ -34,8 +31,8 @@ def study(run):
 def test_columns_are_those_of_a_backbone_with_that_layer_and_pool_alone():
     import torch
 
-    from mitoray.features.network import BackboneNetwork
-    from mitoray.features.settings import BackboneShape
+    from mitoray.models.backbone import BackboneNetwork
+    from mitoray.models.config import BackboneShape
 
     def features(**shape):
         torch.manual_seed(0)

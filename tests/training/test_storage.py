@@ -8,16 +8,14 @@ import numpy as np
 import pytest
 
 import mitoray
-from mitoray import MitorayError
-from mitoray.common import locks
-from mitoray.common.files import fingerprint_of, write_atomically
-from mitoray.common.storage import as_path
+from mitoray import MitorayError, storage
+from mitoray.storage import as_path, fingerprint_of, write_atomically
 from tests.helpers import TINY_BACKBONE, cli, upload
 
 
 @pytest.fixture(autouse=True)
 def quick_lease(monkeypatch):
-    monkeypatch.setattr(locks, "BEAT_S", 0.2)
+    monkeypatch.setattr(storage, "BEAT_S", 0.2)
 
 
 def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tmp_path):
@@ -75,22 +73,22 @@ def test_a_fingerprint_downloads_only_its_pieces(bucket, tmp_path, monkeypatch):
 
 def test_a_held_lease_refuses_and_a_dead_one_is_taken_over(bucket):
     folder = as_path(f"{bucket}/c")
-    with locks.exclusive(folder), pytest.raises(MitorayError, match="in use"):
-        locks.exclusive(folder).__enter__()
-    (folder / locks.LOCK).write_text("killed")
-    with locks.exclusive(folder):
-        assert "killed" not in (folder / locks.LOCK).read_text()
-    assert not (folder / locks.LOCK).exists()
+    with storage.exclusive(folder), pytest.raises(MitorayError, match="in use"):
+        storage.exclusive(folder).__enter__()
+    (folder / storage.LOCK).write_text("killed")
+    with storage.exclusive(folder):
+        assert "killed" not in (folder / storage.LOCK).read_text()
+    assert not (folder / storage.LOCK).exists()
 
 
 def test_a_command_that_has_lost_its_lease_stops(bucket):
     folder = as_path(f"{bucket}/d")
-    with pytest.raises(MitorayError, match="taken over"), locks.exclusive(folder):
+    with pytest.raises(MitorayError, match="taken over"), storage.exclusive(folder):
         for _ in range(100):
-            (folder / locks.LOCK).write_text("another")
+            (folder / storage.LOCK).write_text("another")
             time.sleep(0.1)
             write_atomically(folder / "search/trial.json", "")
-    assert (folder / locks.LOCK).read_text() == "another"
+    assert (folder / storage.LOCK).read_text() == "another"
 
 
 def test_a_missing_bucket_or_driver_is_named(bucket, patches):

@@ -7,9 +7,9 @@ import pytest
 import mitoray
 from mitoray import MitorayError
 from mitoray.data.synthetic import write_fields
-from mitoray.pipeline.bundle import open_bundle
-from mitoray.training.journal import Journal
+from mitoray.inference.bundle import open_bundle
 from mitoray.training.run import Run
+from mitoray.training.trials import Journal
 from tests.helpers import QUICK, TINY_BACKBONE, write_patches
 
 

@@ -1,0 +1,132 @@
+"""The kinds of classifier: their parameters and search ranges, and how to fit and load each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from pydantic import Field
+
+from mitoray.classifiers.linear import LinearLearner, layer_scorer, linear_scorer
+from mitoray.progress import CurveRecorder
+from mitoray.settings import Settings
+
+Kind = Literal["xgboost", "dbn"]
+MemberKind = Literal[Kind, "linear"]
+Parameters = dict[str, int | float | str]
+SHARDS = 6
+"""Trees are fitted several times faster with a `colsample_bytree` of at most 1 / SHARDS."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are included. Whole ends make a range of whole numbers."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+class XGBoostParameters(Settings):
+    trees: int = Field(120, ge=1)
+    max_depth: int = Field(3, ge=1)
+    learning_rate: float = Field(0.1, gt=0)
+    subsample: float = Field(0.6, gt=0, le=1)
+    colsample_bytree: float = Field(0.15, gt=0, le=1)
+    min_child_weight: float = Field(3.0, ge=0)
+    reg_lambda: float = Field(5.0, ge=0)
+
+
+class DBNParameters(Settings):
+    depth: int = Field(2, ge=1)
+    width: int = Field(128, ge=1)
+    taper: float = Field(0.5, gt=0)
+    pretrain_rate: float = Field(1e-3, gt=0)
+    pretrain_epochs: int = Field(2, ge=0)
+    learning_rate: float = Field(2e-3, gt=0)
+    epochs: int = Field(8, ge=1)
+    batch_size: int = Field(128, ge=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
+    weight_decay: float = Field(0.05, ge=0)
+
+
+SPACES: dict[Kind, dict[str, Range]] = {
+    "xgboost": {
+        "trees": Range(50, 250, log=True),
+        "max_depth": Range(1, 6),
+        "learning_rate": Range(0.02, 0.3, log=True),
+        "subsample": Range(0.3, 0.9),
+        "colsample_bytree": Range(0.02, 0.16, log=True),
+        "min_child_weight": Range(0.5, 20.0, log=True),
+        "reg_lambda": Range(0.5, 100.0, log=True),
+    },
+    "dbn": {
+        "depth": Range(1, 3),
+        "width": Range(32, 256, log=True),
+        "taper": Range(0.25, 1.0),
+        "pretrain_rate": Range(1e-4, 3e-3, log=True),
+        "pretrain_epochs": Range(1, 4),
+        "learning_rate": Range(3e-4, 1e-2, log=True),
+        "epochs": Range(3, 16, log=True),
+        "batch_size": Range(64, 256, log=True),
+        "dropout": Range(0.0, 0.6),
+        "weight_decay": Range(1e-3, 1.0, log=True),
+    },
+}
+
+
+class ClassifierSettings(Settings):
+    name: Literal["xgboost", "dbn", "ensemble"] = "xgboost"
+    segmenter_weight: float = Field(1.0, ge=0)
+    copies: int = Field(1, ge=0, le=16)
+    xgboost: XGBoostParameters = XGBoostParameters()
+    dbn: DBNParameters = DBNParameters()
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("xgboost", "dbn") if self.name == "ensemble" else (self.name,)
+
+    def untuned(self, kind: Kind) -> Parameters:
+        return (self.xgboost if kind == "xgboost" else self.dbn).model_dump()
+
+
+Scorer = Callable[[np.ndarray], np.ndarray]
+"""From features (n, width) to logits (n,)."""
+
+SUFFIXES = {"xgboost": ".ubj", "dbn": ".safetensors", "linear": ".safetensors"}
+
+
+class Learner(Protocol):
+    """Holds training rows in the form that its classifier wants, for many fits."""
+
+    def fit(
+        self,
+        parameters: Parameters,
+        weights: np.ndarray,
+        seed: int,
+        curve: CurveRecorder | None = None,
+    ) -> bytes:
+        """The fitted model, as the content of its file."""
+
+
+def learner(
+    kind: MemberKind, rows: Callable[[], np.ndarray], labels: np.ndarray, device: str, threads: int
+) -> Learner:
+    """`rows` gives the features, so that no learner need keep a copy beside its own form."""
+    if kind == "xgboost":
+        from mitoray.classifiers.trees import TreeLearner
+
+        return TreeLearner(rows, labels, device, threads)
+    if kind == "linear":
+        return LinearLearner(rows(), labels, threads)
+    from mitoray.classifiers.dbn import DBNLearner
+
+    return DBNLearner(rows(), labels, device, threads)
+
+
+def load_scorer(kind: MemberKind, model: bytes, threads: int) -> Scorer:
+    if kind == "xgboost":
+        from mitoray.classifiers.trees import tree_scorer
+
+        return tree_scorer(model, threads)
+    return (linear_scorer if kind == "linear" else layer_scorer)(model)

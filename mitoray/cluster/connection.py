@@ -1,0 +1,158 @@
+"""A private Ray that stays on this machine and leaves nothing behind."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from mitoray.cluster import watchdog
+from mitoray.device import cpu_count
+
+
+@contextmanager
+def signals_deferred() -> Iterator[list[int]]:
+    """Collects stop signals, and delivers the first when the block ends.
+
+    It also undoes what the block does to their handlers.
+    """
+    arrived: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            handlers[stop] = signal.getsignal(stop)
+            if handlers[stop] != signal.SIG_IGN:
+                signal.signal(stop, lambda number, _: arrived.append(number))
+    try:
+        yield arrived
+    finally:
+        for stop, handler in handlers.items():
+            signal.signal(stop, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def is_embedded() -> bool:
+    """Whether this process belongs to a Ray that `embedded_ray` started."""
+    return "MITORAY_EMBEDDED" in os.environ
+
+
+def come_home() -> None:
+    """Gives a worker of the embedded Ray the user's home back, where storage credentials lie."""
+    if is_embedded():
+        os.environ["HOME"] = os.environ["USERPROFILE"] = os.environ["MITORAY_EMBEDDED"]
+
+
+def is_ray_running() -> bool:
+    """Whether this program has started or joined Ray. Asking does not import it."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextmanager
+def embedded_ray(gpus: int = 0) -> Iterator[None]:
+    """Runs Ray for the block, with this process's CPUs and so many GPUs."""
+    private = {
+        "MITORAY_EMBEDDED": str(Path.home()),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` Ray would copy the working folder
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    # Ray's socket paths must stay under 104 bytes, which a long TMPDIR would break.
+    short = "/tmp" if os.name == "posix" else None
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="mitoray-", dir=short, ignore_cleanup_errors=True
+        ) as home,
+        environment(private),
+        _running(Path(home), gpus),
+    ):
+        yield
+
+
+@contextmanager
+def _running(home: Path, gpus: int) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    # Without this file in its home, Ray asks cloud metadata servers where it runs, even with
+    # usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    daemons_home = {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    # Ray reads these two once, and the caller may have imported or used it before.
+    cluster_mode, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    others = set(psutil.Process().children())
+    daemons: set[psutil.Process] = set()
+    try:
+        with environment(daemons_home), signals_deferred():
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=cpu_count(),
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(home),
+                )
+            finally:
+                daemons = set(psutil.Process().children()) - others
+        with _watched(home, daemons):
+            yield
+    finally:
+        with signals_deferred():
+            started = _with_descendants(daemons)
+            ray.shutdown()
+            watchdog.end(started)  # workers outlive the shutdown for as long as they compute
+            ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _watched(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
+    pids = [str(process.pid) for process in _with_descendants(daemons)]
+    command = [sys.executable, "-P", watchdog.__file__, str(home), *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
+
+
+def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    return family

@@ -1,1 +1,0 @@
-"""Plumbing that every package shares: errors, files, progress, devices and networks."""

@@ -1,0 +1,272 @@
+"""Reads data folders into samples, and finds every fault in them before any training starts."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+
+from mitoray.data.samples import Dataset, Sample, content_key, own_case
+from mitoray.device import in_threads
+from mitoray.errors import MitorayError, UsageError
+from mitoray.geometry import as_points
+from mitoray.io.annotations import AnnotatedFolder
+from mitoray.io.folders import Folder, find_files, is_settings_file, subfolders
+from mitoray.io.images import MAX_PATCH_UM, FolderMpp, Raster, check_mpp, check_patch_size
+from mitoray.io.marks import Annotation, Mark, Vocabulary, meaning
+from mitoray.io.reading import FIELD, open_raster
+from mitoray.io.regions import Region, fields_of, polygons_of
+from mitoray.progress import bar, notice
+from mitoray.storage import reachable
+
+SIZE_SLACK_PX = 2  # converters state sizes that are a pixel off
+UNCLASSIFIED = "unclassified"
+
+
+@dataclass(frozen=True)
+class Field:
+    """Its marks are in its own pixels."""
+
+    marks: list[Mark]
+    region: Region | None = None
+
+    def places_um(self, mpp: float, vocabulary: Vocabulary) -> dict[str, Any]:
+        """As a sample holds them."""
+        points_um = as_points([(mark.x_px, mark.y_px) for mark in self.marks]) * mpp
+        positive = np.array([vocabulary.is_positive(mark.label) for mark in self.marks], bool)
+        drawn = (m for m, wanted in zip(self.marks, positive, strict=True) if wanted)
+        parts = (part for mark in drawn if mark.is_outline for part in polygons_of(mark.shape))
+        rings = (shapely.get_coordinates(part.exterior.simplify(0.25 / mpp)) for part in parts)
+        return {
+            "mitoses_um": points_um[positive],
+            "lookalikes_um": points_um[~positive],
+            "outlines_um": tuple(ring * mpp for ring in rings),
+        }
+
+
+def settled_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation:
+    """Marks without a label are mitoses, unless other cells of their image have one."""
+    labels = {mark.label for mark in annotation.marks if not vocabulary.is_region(mark.label)}
+    if None not in labels or len(labels) == 1:
+        return annotation
+    marks = (replace(mark, label=mark.label or UNCLASSIFIED) for mark in annotation.marks)
+    return replace(annotation, marks=tuple(marks))
+
+
+def annotated_fields(
+    annotation: Annotation, raster: Raster, image: Path, vocabulary: Vocabulary, complete: bool
+) -> Iterator[Field]:
+    annotation = annotation.in_pixels(raster.size_px, raster.bounds_px[:2])
+    marks = list(dict.fromkeys(annotation.marks))
+    areas = [mark.shape for mark in marks if vocabulary.is_region(mark.label)]
+    cells = [_drawn_in(mark, raster) for mark in marks if not vocabulary.is_region(mark.label)]
+    _check_fit(annotation, cells, image, raster)
+    if not areas and FIELD.admits(raster) and not raster.pyramid.scanned_px:
+        yield Field(cells)
+        return
+    if not areas and not complete:
+        raise MitorayError(
+            f"{annotation.source}: does not say which part of the slide {image.name} was annotated."
+            " Outline each such part, with the class 'region'; or, if every mitosis on the slide"
+            " is marked, write 'complete: true' in dataset.yaml."
+        )
+    whole = shapely.union_all(areas) if areas else shapely.box(*raster.bounds_px)
+    regions = list(fields_of(whole, raster))
+    if not regions:
+        raise MitorayError(
+            f"{annotation.source}: its regions cover no part of {image.name}."
+            " Draw them on that image, as rectangles or polygons."
+        )
+    xs, ys = as_points([(cell.x_px, cell.y_px) for cell in cells]).T
+    free = np.ones(len(cells), bool)
+    for region in regions:
+        inside = free & shapely.intersects_xy(region.shape, xs, ys)
+        free &= ~inside
+        offset = np.negative(region.box_px[:2])
+        yield Field([cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region)
+    if free.any():
+        notice(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
+
+
+def _drawn_in(mark: Mark, raster: Raster) -> Mark:
+    """A box around a cell on the edge may have its centre outside, as two of MIDOG++'s do."""
+    width, height = raster.size_px
+    x, y = min(max(mark.x_px, 0), width), min(max(mark.y_px, 0), height)
+    outside = (x, y) != (mark.x_px, mark.y_px)
+    return (
+        replace(mark, x_px=x, y_px=y)
+        if outside and shapely.intersects_xy(mark.shape, x, y)
+        else mark
+    )
+
+
+def _check_fit(annotation: Annotation, cells: list[Mark], image: Path, raster: Raster) -> None:
+    width, height = size_px = raster.size_px
+    if annotation.marks and raster.pyramid.rotated:
+        raise MitorayError(
+            f"{image}: has an EXIF rotation, which some annotation tools apply and others ignore."
+            " Save it without one, the way round that it was annotated."
+        )
+    if np.abs(np.subtract(annotation.size_px or size_px, size_px)).max() > SIZE_SLACK_PX:
+        raise MitorayError(
+            f"{annotation.source}: was drawn on an image of {annotation.size_px} px, but"
+            f" {image.name} has {size_px}. Use the image that was annotated."
+        )
+    for mark in cells:
+        place = f"({mark.x_px:g}, {mark.y_px:g})"
+        if not (0 <= mark.x_px <= width and 0 <= mark.y_px <= height):
+            raise MitorayError(
+                f"{annotation.source}: the point {place} lies outside {image.name}"
+                f" ({width} x {height} px). Give x and y in that image's pixels."
+            )
+        left, top, right, bottom = mark.shape.bounds if mark.shape else (0, 0, 0, 0)
+        if (side_um := max(right - left, bottom - top) * raster.mpp) > MAX_PATCH_UM:
+            raise MitorayError(
+                f"{annotation.source}: the shape at {place} is {side_um:.0f} µm wide, so is not one"
+                " cell. If all the mitoses in it are marked, class it as 'region'; else delete it."
+            )
+
+
+def read_dataset(
+    folders: Sequence[Folder], mpp: float | None = None, decode: bool = True
+) -> Dataset:
+    """`mpp` overrules every folder's own. Without `decode`, damaged pixels show only later."""
+    if not folders:
+        raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
+    check_shared_mpp(folders, mpp)
+    readers = [_FolderReader(folder, mpp, decode) for folder in folders]
+    # A folder whose positive labels the caller lists is settled; the others must agree.
+    unsettled = [r for f, r in zip(folders, readers, strict=True) if f.positive is None]
+    first = (unsettled or readers)[0]
+    for reader in unsettled:
+        if reader.positive != first.positive:
+            raise UsageError(
+                f"{reader.root}: its positive labels ({', '.join(reader.positive)}) differ from"
+                f" those of {first.root} ({', '.join(first.positive)}). List the folders under"
+                " 'data' in a --config file, with 'positive' and 'negative' where they differ."
+            )
+    samples = _without_copies([sample for reader in readers for sample in reader.samples()])
+    return Dataset(tuple(samples), first.positive)
+
+
+def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
+    """One --mpp cannot correct folders that state different resolutions, or only some of them."""
+    stated = {f.path: f.resolved().mpp for f in folders if reachable(f.path).is_dir()}
+    for path, own in stated.items():
+        if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
+            raise UsageError(
+                f"{path}: states {own} µm per pixel, but --mpp {mpp} would apply to every folder."
+                " Leave --mpp out, and write 'mpp' in each folder's dataset.yaml."
+            )
+
+
+def _without_copies(samples: list[Sample]) -> list[Sample]:
+    """A copy of an image would otherwise count twice, or sit on both sides of a split."""
+    unique: dict[str, Sample] = {}
+    for sample in samples:
+        first = unique.setdefault(sample.digest, sample)
+        if first.key != sample.key:
+            raise MitorayError(
+                f"{sample.path}: is a copy of {first.path} with other labels. Remove one of them."
+            )
+    if len(unique) < len(samples):
+        notice(f"Left out {len(samples) - len(unique)} exact copies of other images.")
+    return list(unique.values())
+
+
+class _FolderReader:
+    def __init__(self, folder: Folder, mpp: float | None, decode: bool) -> None:
+        self.root = root = folder.path
+        if not root.is_dir():
+            raise UsageError(f"{root}: is not a folder. Name the folder that holds the images.")
+        files = find_files(root)
+        for path in files:
+            if is_settings_file(path) and path.parent != root:
+                raise UsageError(
+                    f"{root}: holds a data set with settings of its own, {path.parent}."
+                    " Name each such folder by itself."
+                )
+        self.settings = settings = folder.resolved()
+        self.folder = AnnotatedFolder(root, files, settings.format)
+        if not self.folder.images:
+            raise MitorayError(f"{root}: holds no image or slide. Check the path.")
+        self.mpp = folder.mpp if mpp is None else mpp
+        if self.mpp is None and settings.mpp is not None:
+            self.mpp = FolderMpp(settings.mpp)
+        if self.mpp is not None:
+            check_mpp(self.mpp, root)
+        self.decode = decode
+        self.vocabulary = Vocabulary(settings.positive, settings.negative)
+        if self.vocabulary.contradictions:
+            raise UsageError(
+                f"{root}: '{self.vocabulary.contradictions[0]}' is both positive and negative."
+                " Set both lists, with each label in one of them."
+            )
+        self.positive = meaning(self.vocabulary.positive)
+
+    def samples(self) -> Iterator[Sample]:
+        images, annotations = self.folder.images, {}
+        if self._holds_patches():
+            labels: dict[str | None, Path] = {subfolders(i, self.root)[0]: i.parent for i in images}
+        else:
+            found = self.folder.annotations().items()
+            annotations = {image: settled_labels(one, self.vocabulary) for image, one in found}
+            labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
+            images = list(annotations)
+        for label, source in labels.items():
+            if not self.vocabulary.knows(label):
+                listed = ", ".join(sorted(f"'{label}'" for label in labels if label is not None))
+                raise MitorayError(
+                    f"{source}: the label '{label}' is unknown (found: {listed}). Class those cells"
+                    " as mitosis or look-alike, or list it as positive or negative in dataset.yaml."
+                )
+        read = in_threads(lambda path: list(self._samples(path, annotations.get(path))), images)
+        yield from chain.from_iterable(bar("Checking images", len(images), read))
+
+    def _holds_patches(self) -> bool:
+        folders = [subfolders(image, self.root) for image in self.folder.images]
+        if self.folder.has_own_files or not all(folders):
+            return False
+        return any(self.vocabulary.knows(parts[0]) for parts in folders)
+
+    def _samples(self, path: Path, annotation: Annotation | None) -> Iterator[Sample]:
+        folders = subfolders(path, self.root)
+        with open_raster(path, self.mpp) as raster:
+            if annotation:
+                complete = bool(self.settings.complete)
+                fields = annotated_fields(annotation, raster, path, self.vocabulary, complete)
+            else:
+                check_patch_size(raster.bounds_um[1], path)
+                x, y = (side / 2 for side in raster.size_px)
+                fields = iter([Field([Mark(x, y, folders.pop(0))])])
+            for field in fields:
+                left, top, right, bottom = field.region.box_px if field.region else raster.bounds_px
+                if self.decode:
+                    raster.cut((left, top, right, bottom))
+                digest = content_key(path, field.region)
+                yield Sample(
+                    path=path,
+                    digest=digest,
+                    case=self._case(path, folders, digest),
+                    mpp=raster.mpp,
+                    size_px=(right - left, bottom - top),
+                    is_patch=annotation is None,
+                    region=field.region,
+                    **field.places_um(raster.mpp, self.vocabulary),
+                )
+
+    def _case(self, path: Path, folders: list[str], digest: str) -> str:
+        if self.settings.case is None:
+            return folders[0] if folders else own_case(path, digest)
+        found = re.search(self.settings.case, path.name)
+        case = found and found.group(1 if found.re.groups else 0)
+        if not case:
+            raise MitorayError(
+                f"{path}: its name does not fit the case pattern '{self.settings.case}'."
+                " Correct 'case' in dataset.yaml, or rename the file."
+            )
+        return case

@@ -1,1 +1,0 @@
-"""The second stage: backbone features of the patch around a candidate."""

@@ -1,1 +1,0 @@
-"""Points in micrometres, tiling and matching."""

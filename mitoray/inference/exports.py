@@ -1,0 +1,150 @@
+"""A result as files, in our own and other tools' formats, and the summary table."""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mitoray.inference.results import Detections, Findings, Point
+from mitoray.io.folders import OVERVIEW_SUFFIX
+from mitoray.io.json_formats import collection, feature, polygon
+
+COLUMNS = (
+    "image", "name", "count", "tissue_mm2", "density_per_mm2", "hotspot_count", "hotspot_mm2",
+    "mitotic_score", "mpp", "model", "notes", "error",
+)  # fmt: skip
+
+Table = Mapping[str, Mapping[str, Any]]
+"""Each image's row, by its id."""
+
+
+def render_table(rows: Table) -> bytes:
+    ordered = sorted(rows.values(), key=lambda row: (row["image"], row.get("name", "")))
+    return _as_csv([COLUMNS, *map(_cells, ordered)])
+
+
+def merge_table(edited: bytes, written: Table, rows: Table) -> bytes | None:
+    """Applies the changes from `written` to `rows` to a table that a person has edited.
+
+    Their columns, cells and order stay. Returns None if that cannot be done: they changed a cell
+    that has a new value now, or saved the table in another shape.
+    """
+    changed = {image: row for image, row in rows.items() if row != written.get(image)}
+    if not changed:
+        return edited
+    try:
+        header, *lines = csv.reader(io.StringIO(edited.decode("utf-8-sig"), newline=""))
+        positions = [header.index(column) for column in COLUMNS]
+    except (ValueError, csv.Error):
+        return None
+    for line in lines:
+        line += [""] * (len(header) - len(line))
+    by_image = {(line[positions[0]], line[positions[1]]): line for line in lines}
+    for image, row in changed.items():
+        new, old = _cells(row), _cells(written.get(image, {}))
+        line = by_image.get((old[0], old[1]) if image in written else (new[0], new[1]), [])
+        if not line:
+            old, line = _cells({}), [""] * len(header)
+            lines.append(line)
+        for position, before, after in zip(positions, old, new, strict=True):
+            if before != after:
+                if line[position] not in (before, after):
+                    return None
+                line[position] = after
+    return codecs.BOM_UTF8 * edited.startswith(codecs.BOM_UTF8) + _as_csv([header, *lines])
+
+
+def _cells(row: Mapping[str, Any]) -> list[str]:
+    return [_as_text(row.get(column)) for column in COLUMNS]
+
+
+def _as_text(value: Any) -> str:
+    """A spreadsheet would run text that starts as a formula does."""
+    is_formula = isinstance(value, str) and value.lstrip()[:1] in set("=+-@")
+    return "" if value is None else "'" * is_formula + str(value)
+
+
+def _as_csv(lines: Iterable[Sequence[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+GREEN, ORANGE = (0, 200, 120), (255, 140, 0)
+SUMMARY_NAME = "summary"
+
+
+def file_names(name: str) -> list[str]:
+    """Every file that an image of this name may get. Its JSON is written last."""
+    plain = [f"{name}{suffix}" for suffix in (".csv", ".geojson", OVERVIEW_SUFFIX)]
+    return [*plain, f"midog/{name}.json", f"{name}.json"]
+
+
+def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
+    """Returns the content of each of an image's files."""
+    result = findings.result
+    values = {"image": image, **result.model_dump(exclude={"detections"})}
+    contents = (
+        as_csv(result).encode(),
+        json.dumps(as_geojson(result)).encode(),
+        findings.overview,
+        json.dumps(as_midog(result, findings.rejected)).encode(),
+        json.dumps(values, indent=1).encode(),
+    )
+    return {
+        file: content for file, content in zip(file_names(name), contents, strict=True) if content
+    }
+
+
+def as_csv(result: Detections) -> str:
+    return "x,y,probability\n" + "".join(
+        f"{d.x},{d.y},{d.probability}\n" for d in result.detections
+    )
+
+
+def as_geojson(result: Detections) -> dict[str, Any]:
+    """Counted from the origin, as QuPath counts."""
+    features = [
+        feature(
+            polygon(np.subtract(found.outline, result.origin)),
+            "mitosis",
+            GREEN,
+            measurements={"probability": found.probability},
+        )
+        for found in result.detections
+    ]
+    if spot := result.hotspot:
+        steps = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (spot.width, spot.height)
+        corners = steps + np.subtract((spot.x, spot.y), result.origin)
+        counted = {"count": spot.count, "area_mm2": spot.area_mm2}
+        features.append(feature(polygon(corners), "hotspot", ORANGE, measurements=counted))
+    return collection(features, result.model)
+
+
+def as_midog(result: Detections, rejected: Sequence[Point]) -> dict[str, Any]:
+    """In millimetres. The challenges' average precision needs the rejected candidates too."""
+    classes: dict[str, Sequence[Point]] = {
+        "mitotic figure": result.detections,
+        "non-mitotic figure": rejected,
+    }
+    points = [
+        {
+            "name": name,
+            "point": [round(px * result.mpp / 1000, 6) for px in (found.x, found.y)] + [0],
+            "probability": found.probability,
+        }
+        for name, cells in classes.items()
+        for found in cells
+    ]
+    return {"type": "Multiple points", "points": points, "version": {"major": 1, "minor": 0}}
+
+
+def summary_row(result: Detections) -> dict[str, Any]:
+    row = result.model_dump(include=set(COLUMNS)) | {"notes": " ".join(result.notes)}
+    if spot := result.hotspot:
+        row |= {"hotspot_count": spot.count, "hotspot_mm2": spot.area_mm2}
+    return row

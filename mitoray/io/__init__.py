@@ -1,0 +1,1 @@
+"""Reads images, slides and annotation files."""

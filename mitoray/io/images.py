@@ -1,0 +1,252 @@
+"""Pixels of known resolution: in memory, or in a pyramid that is read a region at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from mitoray.errors import MitorayError, UsageError
+
+FINEST_MPP, COARSEST_MPP = 0.05, 1.1
+UM_PER_INCH = 25_400
+PRINTING_DPI = 4800
+"""A resolution tag up to this is a screen's or a printer's, and says nothing of the tissue."""
+
+SQUARE, AGREEING = 1.05, 1.1
+_REMEDY = "Give micrometres per pixel as mpp (--mpp 0.25)"
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What a file says of its pixels. `as_dpi` is for the tags that every image tool fills in."""
+
+    x_mpp: float
+    y_mpp: float
+    as_dpi: bool = False
+
+    @property
+    def mpp(self) -> float:
+        return float(f"{math.sqrt(self.x_mpp * self.y_mpp):.6g}")
+
+    @property
+    def meaningful(self) -> bool:
+        return not self.as_dpi or UM_PER_INCH / self.mpp > PRINTING_DPI * 1.001
+
+
+class FolderMpp(float):
+    """A resolution from dataset.yaml. Unlike `--mpp`, it may not contradict a file's own."""
+
+
+def stated(x_mpp: float, y_mpp: float, as_dpi: bool = False) -> Stated | None:
+    usable = all(1e-9 < value < 1e9 for value in (x_mpp, y_mpp))
+    return Stated(x_mpp, y_mpp, as_dpi) if usable else None
+
+
+def check_mpp(mpp: float, name: object) -> float:
+    if not FINEST_MPP <= mpp <= COARSEST_MPP:
+        raise UsageError(
+            f"{name}: {mpp:g} µm per pixel is outside {FINEST_MPP} to {COARSEST_MPP}, where mitoses"
+            " can be seen. Give micrometres per pixel: about 0.25 at 40x and 0.5 at 20x."
+        )
+    return float(mpp)
+
+
+def contradicts(own: Stated | None, mpp: float) -> bool:
+    return bool(own and own.meaningful and not 1 / AGREEING <= own.mpp / mpp <= AGREEING)
+
+
+def settle_mpp(given: float | None, own: Stated | None, name: object) -> float:
+    if given is not None:
+        mpp = check_mpp(given, name)
+        if own and isinstance(given, FolderMpp) and contradicts(own, mpp):
+            raise UsageError(
+                f"{name}: states {own.mpp:g} µm per pixel, but dataset.yaml says {mpp:g}."
+                " Remove 'mpp' there to trust the file, or overrule both with --mpp."
+            )
+        return mpp
+    if own is None or not own.meaningful:
+        cause = f" (its {UM_PER_INCH / own.mpp:.0f} dpi is a print setting)" if own else ""
+        raise UsageError(
+            f"{name}: the resolution is unknown{cause}. {_REMEDY}, or write 'mpp: 0.25' in the"
+            " folder's dataset.yaml."
+        )
+    if not 1 / SQUARE <= own.x_mpp / own.y_mpp <= SQUARE:
+        raise MitorayError(
+            f"{name}: its pixels are not square ({own.x_mpp:g} by {own.y_mpp:g} µm). Export it"
+            " with square pixels or, if the file is wrong, overrule it with --mpp."
+        )
+    if not FINEST_MPP <= own.mpp <= COARSEST_MPP:
+        fault = "coarse to show a mitosis" if own.mpp > COARSEST_MPP else "fine to be a scan"
+        raise MitorayError(
+            f"{name}: at {own.mpp:.3g} µm per pixel it is too {fault}. Use a scan at 20x or 40x"
+            " or, if the file is wrong, overrule it with --mpp."
+        )
+    return own.mpp
+
+
+MAX_PATCH_UM = 140
+
+
+@dataclass(frozen=True)
+class Image:
+    """RGB pixels, uint8 of shape (height, width, 3), at `mpp` micrometres per pixel."""
+
+    pixels: np.ndarray
+    mpp: float
+
+    @property
+    def size_um(self) -> np.ndarray:
+        return np.array(self.pixels.shape[1::-1]) * self.mpp
+
+    def at(self, mpp: float) -> "Image":
+        """Resampled by exactly the ratio of the resolutions, so that no coordinate drifts."""
+        scale = self.mpp / mpp
+        if scale == 1:
+            return self
+        if min(self.pixels.shape[:2]) * scale < 1:
+            return Image(self.pixels[:1, :1], mpp)
+        step = max(scale, 0.5)  # OpenCV halves four times as fast as it takes any other share
+        pixels = cv2.resize(self.pixels, None, fx=step, fy=step, interpolation=_filter(step))
+        if step != scale:
+            return Image(pixels, 2 * self.mpp).at(mpp)
+        return Image(pixels, mpp)
+
+    def part(self, low_um: np.ndarray, high_um: np.ndarray) -> "Image":
+        """Between two corners, and never empty."""
+        left, top = np.clip(low_um / self.mpp, 0, np.array(self.pixels.shape[1::-1]) - 1).astype(
+            int
+        )
+        right, bottom = np.maximum(np.rint(high_um / self.mpp).astype(int), (left + 1, top + 1))
+        return Image(self.pixels[top:bottom, left:right], self.mpp)
+
+    def centre(self, side_px: int, mpp: float) -> np.ndarray:
+        return np.asarray(self.patches(self.size_um[None] / 2, side_px, mpp)[0])
+
+    def patches(self, centres_um: np.ndarray, side_px: int, mpp: float) -> np.ndarray:
+        """Squares around the centres, shape (n, side, side, 3), mirrored past the image's edge."""
+        native_px = max(1, round(side_px * mpp / self.mpp))
+        corners = np.rint(centres_um / self.mpp - native_px / 2).astype(int)
+        method = _filter(side_px / native_px)
+        patches = np.empty((len(corners), side_px, side_px, 3), np.uint8)
+        for patch, (x, y) in zip(patches, corners, strict=True):
+            rows = _mirrored(y, native_px, self.pixels.shape[0])
+            columns = _mirrored(x, native_px, self.pixels.shape[1])
+            window = self.pixels[rows][:, columns]
+            patch[:] = cv2.resize(window, (side_px, side_px), interpolation=method)
+        return patches
+
+
+def _filter(scale: float) -> int:
+    return cv2.INTER_AREA if scale < 0.75 else cv2.INTER_CUBIC
+
+
+def _mirrored(start: int, count: int, length: int) -> slice | np.ndarray:
+    if start >= 0 and start + count <= length:
+        return slice(start, start + count)
+    folded = np.arange(start, start + count) % (2 * length)
+    return np.minimum(folded, 2 * length - 1 - folded)
+
+
+def check_patch_size(size_um: np.ndarray, name: object) -> None:
+    if size_um.max() > MAX_PATCH_UM:
+        raise MitorayError(
+            f"{name}: at {size_um.max():.0f} µm it is a field, not a patch around one cell (at most"
+            f" {MAX_PATCH_UM} µm). Check the resolution, or treat it as a field."
+        )
+
+
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom, in pixels."""
+
+LEVEL_SLACK = 1.1
+"""A level this much coarser than asked for still serves: scanners' 40x runs from 0.22 to 0.27."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """`read` gives RGB uint8, from any thread."""
+
+    size_px: tuple[int, int]
+    read: Callable[[Box], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    """What a file holds, finest level first. `scanned_px` is a slide's bounds, if it has any."""
+
+    levels: Sequence[Level]
+    stated: Stated | None = None
+    scanned_px: Box | None = None
+    rotated: bool = False
+    is_slide: bool = False
+
+
+@dataclass(frozen=True)
+class Raster:
+    """Micrometres count from the top left corner of the finest level."""
+
+    pyramid: Pyramid
+    mpp: float
+
+    @classmethod
+    def of(cls, image: Image) -> "Raster":
+        return cls(in_memory(image.pixels), image.mpp)
+
+    @property
+    def size_px(self) -> tuple[int, int]:
+        return self.pyramid.levels[0].size_px
+
+    @property
+    def bounds_px(self) -> Box:
+        return self.pyramid.scanned_px or (0, 0, *self.size_px)
+
+    @property
+    def bounds_um(self) -> np.ndarray:
+        """The top left and the bottom right corner, shape (2, 2)."""
+        return np.reshape(self.bounds_px, (2, 2)) * self.mpp
+
+    @property
+    def area_mm2(self) -> float:
+        return float(np.diff(self.bounds_um, axis=0).prod()) / 1e6
+
+    def level_for(self, mpp: float) -> Level:
+        """The coarsest level that is fine enough."""
+        finest, *others = self.pyramid.levels
+        fine = [level for level in others if self.pixel_um(level).mean() <= mpp * LEVEL_SLACK]
+        return fine[-1] if fine else finest
+
+    def pixel_um(self, level: Level) -> np.ndarray:
+        """From the sizes, along each axis: a rounded downsample would drift across the slide."""
+        return np.asarray(np.divide(self.size_px, level.size_px) * self.mpp)
+
+    def region(self, corners_um: np.ndarray, mpp: float) -> tuple[Image, np.ndarray]:
+        """As much as exists between two corners, at `mpp` or finer, and where it starts."""
+        level = self.level_for(mpp)
+        pixel_um = self.pixel_um(level)
+        start, stop = np.rint(corners_um / pixel_um).astype(int)
+        start = start.clip(0, np.subtract(level.size_px, 1))
+        left, top, right, bottom = np.r_[start, stop.clip(start + 1, level.size_px)].tolist()
+        return Image(level.read((left, top, right, bottom)), pixel_um.mean()), start * pixel_um
+
+    def cut(self, box_px: Box) -> Image:
+        return Image(self.pyramid.levels[0].read(box_px), self.mpp)
+
+    def patch(self, centre_um: np.ndarray, side_px: int, mpp: float) -> np.ndarray:
+        reach_um = side_px * mpp / 2 + 2
+        image, origin_um = self.region(np.array([centre_um - reach_um, centre_um + reach_um]), mpp)
+        return np.asarray(image.patches((centre_um - origin_um)[None], side_px, mpp)[0])
+
+
+def in_memory(pixels: np.ndarray) -> Pyramid:
+    height, width = pixels.shape[:2]
+    return Pyramid([Level((width, height), lambda box: pixels[box[1] : box[3], box[0] : box[2]])])
+
+
+def on_glass(pixels: np.ndarray) -> np.ndarray:
+    """From RGBA to RGB. What is transparent was not scanned, and is white like the glass."""
+    colours, alpha = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
+    if alpha.min() == 255:
+        return np.asarray(colours)
+    return np.asarray(~cv2.multiply(~colours, cv2.merge([alpha] * 3), scale=1 / 255))

@@ -1,0 +1,137 @@
+"""GeoJSON as QuPath writes and reads it, and COCO JSON with its MIDOG dialect."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mitoray.errors import MitorayError
+from mitoray.io import marks
+from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, Vocabulary, parsing
+
+
+def read_geojson(document: Any, path: Path) -> Annotation:
+    """`document` is a FeatureCollection, a bare array or one Feature."""
+    features = document.get("features", [document]) if isinstance(document, dict) else document
+    if not isinstance(features, list) or not all(
+        isinstance(feature, dict) and "geometry" in feature for feature in features
+    ):
+        raise NotAnnotationsError(
+            f"{path}: is neither GeoJSON nor COCO. In QuPath, export the objects as GeoJSON."
+        )
+    with parsing(path, "GeoJSON"):
+        if "mitoray" in document or any(map(_is_unreviewed, features)):
+            raise NotAnnotationsError(
+                f"{path}: holds a model's detections, not annotations. Correct them in QuPath,"
+                " and export them from there."
+            )
+        found = [mark for one in features for mark in _marks(one["geometry"], _label(one))]
+    return Annotation(path, tuple(found), from_bounds=True)
+
+
+def _is_unreviewed(feature: dict[str, Any]) -> bool:
+    """QuPath gives every object that it exports an id."""
+    measurements = (feature.get("properties") or {}).get("measurements") or ()
+    return "id" not in feature and "probability" in measurements
+
+
+def _label(feature: dict[str, Any]) -> str | None:
+    """The class; or else the object's name, if that is a usual word for a class."""
+    properties = feature.get("properties") or {}
+    if kind := properties.get("classification"):
+        return kind if isinstance(kind, str) else str(kind.get("name") or ": ".join(kind["names"]))
+    name = str(properties.get("name"))
+    return name if Vocabulary(None, None).knows(name) else None
+
+
+def _marks(geometry: Any, label: str | None) -> list[Mark]:
+    kind = geometry["type"]
+    if kind == "GeometryCollection":
+        return [mark for part in geometry["geometries"] for mark in _marks(part, label)]
+    parts = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
+    if kind in ("Point", "MultiPoint"):
+        return marks.points(_planar(parts), label) if parts else []
+    if kind in ("Polygon", "MultiPolygon"):
+        pieces = (
+            marks.polygon(_planar(ring), label, map(_planar, holes)) for ring, *holes in parts
+        )
+        return [marks.area([piece.shape for piece in pieces], label)]
+    if kind == "LineString" and label is None:  # a ruler
+        return []
+    raise ValueError(f"a {kind} is neither a point nor an outline")
+
+
+def _planar(positions: Any) -> list[tuple[float, float]]:
+    return [(float(x), float(y)) for x, y, *_ in positions]
+
+
+def polygon(corners: np.ndarray) -> dict[str, Any]:
+    ring = np.round(corners, 1).tolist()
+    return {"type": "Polygon", "coordinates": [[*ring, ring[0]]]}
+
+
+def feature(
+    geometry: Mapping[str, Any], label: str, colour: tuple[int, int, int], **properties: object
+) -> dict[str, Any]:
+    kind = {"objectType": "annotation", "classification": {"name": label, "color": colour}}
+    return {"type": "Feature", "geometry": geometry, "properties": kind | properties}
+
+
+def collection(features: Iterable[Mapping[str, Any]], model: str) -> dict[str, Any]:
+    """The extra member, which QuPath does not export again, marks the file as not yet reviewed."""
+    return {"type": "FeatureCollection", "features": list(features), "mitoray": {"model": model}}
+
+
+WIDEST_BOX_PX = 400
+
+
+def is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and {"images", "annotations"} <= document.keys()
+
+
+def read_coco(document: Any, path: Path, dialect: str | None) -> dict[str, Annotation | None]:
+    """By file name. None is for an image that MIDOG lists but did not label."""
+    with parsing(path, "COCO JSON"):
+        items = document["annotations"]
+        corners = dialect == "midog" if dialect else _has_corners(document, path)
+        labels = {kind["id"]: str(kind["name"]) for kind in document["categories"]}
+        found = defaultdict(list)
+        for item in items:
+            found[item["image_id"]].append(_mark(item, labels[item["category_id"]], corners))
+        annotations: dict[str, Annotation | None] = {}
+        for image in document["images"]:
+            own, name = found.pop(image["id"], []), str(image["file_name"])
+            size_px = int(image.get("width") or 0), int(image.get("height") or 0)
+            annotation = Annotation(path, tuple(own), size_px if all(size_px) else None)
+            if name in annotations:
+                raise ValueError(f"it lists '{name}' twice")
+            annotations[name] = annotation if own or not corners else None
+        for stray in found:
+            raise ValueError(f"no image has the id {stray!r}")
+    return annotations
+
+
+def _has_corners(document: Any, path: Path) -> bool:
+    """Whether `bbox` holds two corners, as in MIDOG, in place of a corner and a size."""
+    items = document["annotations"]
+    boxes = np.array([item["bbox"] for item in items], float).reshape(len(items), 4)
+    if not len(boxes) or not (boxes[:, 2:] > boxes[:, :2]).all():
+        return False
+    if "midog" in str(document.get("info")).lower() or boxes[:, 2:].max() > WIDEST_BOX_PX:
+        return True
+    if np.allclose([item.get("area", 0) for item in items], boxes[:, 2:].prod(axis=1), 0.02):
+        return False
+    raise MitorayError(
+        f"{path}: its boxes could be x, y, width and height, or two corners."
+        " Write 'format: coco' or 'format: midog' in dataset.yaml."
+    )
+
+
+def _mark(item: Any, label: str, corners: bool) -> Mark:
+    rings = item.get("segmentation")
+    if isinstance(rings, list) and rings and all(rings):
+        return marks.area([marks.polygon(ring, label).shape for ring in rings], label)
+    x, y, third, fourth = map(float, item["bbox"])
+    return marks.box([x, y, third, fourth] if corners else [x, y, x + third, y + fourth], label)

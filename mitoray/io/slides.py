@@ -1,0 +1,64 @@
+"""Scanners' formats, through OpenSlide."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import openslide
+
+from mitoray.io.images import Box, Level, Pyramid, on_glass, stated
+from mitoray.storage import is_remote
+
+
+def open_slide(path: Path) -> openslide.OpenSlide:
+    if _crashes(path.resolve(), path.stat().st_mtime_ns):
+        raise openslide.OpenSlideError("it crashes OpenSlide")
+    return openslide.OpenSlide(path)
+
+
+@lru_cache(4096)
+def _crashes(path: Path, version: int) -> bool:
+    """Some damaged headers do, so a process of its own tries first."""
+    trial = "import openslide, sys; openslide.OpenSlide(sys.argv[1])"
+    ended = subprocess.run([sys.executable, "-P", "-c", trial, path], capture_output=True)
+    return ended.returncode not in (0, 1, -2)  # -2 is Ctrl-C
+
+
+def slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
+    def level(index: int) -> Level:
+        downsample = slide.level_downsamples[index]
+
+        def read(box: Box) -> np.ndarray:
+            left, top, right, bottom = box
+            corner = round(left * downsample), round(top * downsample)
+            region = slide.read_region(corner, index, (right - left, bottom - top))
+            return on_glass(np.asarray(region))
+
+        return Level(slide.level_dimensions[index], read)
+
+    def numbers(*names: str) -> list[float]:
+        return [float(slide.properties.get(f"openslide.{name}", 0)) for name in names]
+
+    x, y, width, height = map(int, numbers("bounds-x", "bounds-y", "bounds-width", "bounds-height"))
+    x_mpp, y_mpp = numbers("mpp-x", "mpp-y")
+    return Pyramid(
+        [level(index) for index in range(slide.level_count)],
+        stated(x_mpp, y_mpp),
+        scanned_px=(x, y, x + width, y + height) if width and height else None,
+        is_slide=True,
+    )
+
+
+def one_file_per_slide(files: list[Path]) -> list[Path]:
+    """A DICOM slide is a file for each level, and any of them opens all."""
+    first_of: dict[object, Path] = {}
+    for path in files:
+        series: object = path
+        if path.suffix.lower() == ".dcm" and not is_remote(path):
+            with suppress(openslide.OpenSlideError), open_slide(path) as slide:
+                series = path.parent, slide.properties.get("dicom.SeriesInstanceUID", path)
+        first_of.setdefault(series, path)
+    return list(first_of.values())

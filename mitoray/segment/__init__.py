@@ -1,1 +1,0 @@
-"""The first stage: a segmenter whose peaks are the candidates."""

@@ -1,0 +1,190 @@
+"""The pipeline's two halves as deployments. A fault in an upload is returned, not raised.
+
+Each call names its model, so that one request never meets two of them.
+"""
+
+import asyncio
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+import ray
+from ray import serve
+
+from mitoray.cluster.connection import come_home
+from mitoray.device import chunks, cpu_count, require_gpu, reserve_cpus, this_thread, thread_count
+from mitoray.errors import MitorayError, TooLargeError
+from mitoray.inference import results
+from mitoray.inference.candidates import Cells
+from mitoray.inference.pipeline import PARTS, PATCHES_AT_ONCE, Pipeline, read_patch
+from mitoray.inference.scanning import Survey
+from mitoray.io.reading import FIELD, open_raster, read_image
+
+MODELS_KEPT = 2
+MOST_PATCH_BYTES = 2**29
+PREVIEW_PX = 8192
+UPLOAD = replace(FIELD, remedy="Send it in parts, or give the file to 'mitoray detect'.")
+
+
+@dataclass(frozen=True)
+class Upload:
+    content: bytes
+    name: str
+    mpp: float | None
+
+
+@dataclass(frozen=True)
+class Release:
+    """A bundle in Ray's object store, from which a replica on any node can take it."""
+
+    model: str
+    bundle: Any
+
+
+def enter_replica() -> None:
+    """Serve opens each replica's own gRPC port on every interface, and has no setting for it."""
+    come_home()
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        from ray.serve._private import replica
+
+        bind = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+
+
+class _Half:
+    PARTS: tuple[str, ...]
+
+    def __init__(self) -> None:
+        enter_replica()
+        assigned = ray.get_runtime_context().get_assigned_resources()
+        reserve_cpus(int(assigned.get("CPU", 0)) or cpu_count())
+        self.device = "cuda" if assigned.get("GPU") else "cpu"
+        if self.device == "cuda":
+            require_gpu("Ray reserved a GPU for this replica")
+        cv2.setNumThreads(1)
+        self.in_hand = 0
+        self.pipelines: OrderedDict[str, Pipeline] = OrderedDict()
+        self.opening = asyncio.Lock()
+        self.threads = ThreadPoolExecutor(thread_count(self.device))
+
+    async def open(self, release: Release) -> str:
+        """Opens the model's networks, and returns the device that they are on."""
+        if release.model not in self.pipelines:
+            async with self.opening:
+                if release.model not in self.pipelines:
+                    pipeline = Pipeline(await release.bundle, self.device)
+                    await asyncio.to_thread(pipeline.opened, self.PARTS)
+                    self.pipelines[release.model] = pipeline
+        self.pipelines.move_to_end(release.model)
+        while len(self.pipelines) > MODELS_KEPT:
+            self.pipelines.popitem(last=False)
+        return self.device
+
+    async def _run(
+        self, release: Release, job: Callable[[Pipeline], Any], requests: int = 1
+    ) -> Any:
+        await self.open(release)
+        pipeline = self.pipelines[release.model]
+
+        def work() -> Any:
+            this_thread.crowded = min(self.in_hand, thread_count(self.device)) >= cpu_count()
+            return _or_fault(job, pipeline)
+
+        self.in_hand += requests
+        try:
+            return await asyncio.wrap_future(self.threads.submit(work))
+        finally:
+            self.in_hand -= requests
+
+
+def _or_fault(job: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return job(*arguments)
+    except MitorayError as error:
+        return error
+
+
+class Segmentation(_Half):
+    """Decodes a field and proposes candidates."""
+
+    PARTS = ("segmenter",)
+
+    async def survey(self, release: Release, upload: Upload) -> Survey | MitorayError:
+        return await self._run(release, lambda pipeline: _surveyed(pipeline, upload))
+
+    async def segment(self, release: Release, upload: Upload) -> Any:
+        def job(pipeline: Pipeline) -> results.Segmentation:
+            return results.segmentation(_surveyed(pipeline, upload), release.model)
+
+        return await self._run(release, job)
+
+    async def preview(self, release: Release, upload: Upload) -> Any:
+        def job(_: Pipeline) -> tuple[bytes, tuple[int, ...]]:
+            image = read_image(upload.content, upload.mpp, upload.name)
+            shown = image.at(max(image.mpp, image.size_um.max() / PREVIEW_PX)).pixels
+            return bytes(cv2.imencode(".jpg", shown[..., ::-1])[1]), image.pixels.shape[1::-1]
+
+        return await self._run(release, job)
+
+
+def _surveyed(pipeline: Pipeline, upload: Upload) -> Survey:
+    sizes = []
+
+    def bounded(cells: Cells) -> Cells:
+        sizes.append(cells.patches.nbytes)
+        if sum(sizes) > MOST_PATCH_BYTES:
+            raise TooLargeError(f"{upload.name}: has too many candidates. {UPLOAD.remedy}")
+        return cells
+
+    with open_raster(upload.content, upload.mpp, upload.name, UPLOAD) as raster:
+        return replace(pipeline.surveyor, then=bounded).survey(raster)
+
+
+class Classification(_Half):
+    """Judges candidates and patches, those of many requests in one batch."""
+
+    PARTS = PARTS
+
+    @serve.batch(max_batch_size=8, batch_wait_timeout_s=0, max_concurrent_batches=2)
+    async def judge(self, releases: list[Release], groups: list[Cells]) -> list[Cells]:
+        by_model = defaultdict(list)
+        for index, release in enumerate(releases):
+            by_model[release.model].append(index)
+        answers = list(groups)
+        for indices in by_model.values():
+            own = [groups[index] for index in indices]
+            parts = await self._run(releases[indices[0]], partial(_judged, groups=own), len(own))
+            for index, part in zip(indices, parts, strict=True):
+                answers[index] = part
+        return answers
+
+    async def classify(self, release: Release, requests: list[list[Upload]]) -> list[Any]:
+        """Patches come straight here: a hop costs more than their one crop in the segmenter."""
+
+        def job(pipeline: Pipeline) -> list[Any]:
+            proposed = [_or_fault(_centres, pipeline, uploads) for uploads in requests]
+            judged = iter(_judged(pipeline, [p for p in proposed if isinstance(p, Cells)]))
+            return [
+                pipeline.classifications(next(judged)) if isinstance(part, Cells) else part
+                for part in proposed
+            ]
+
+        return await self._run(release, job, len(requests))
+
+
+def _centres(pipeline: Pipeline, uploads: list[Upload]) -> Cells:
+    groups = chunks(uploads, PATCHES_AT_ONCE)
+    images = ([read_patch(u.content, u.mpp, u.name) for u in group] for group in groups)
+    return Cells.joined(list(map(pipeline.centres, images)))
+
+
+def _judged(pipeline: Pipeline, groups: Sequence[Cells]) -> list[Cells]:
+    if not groups:
+        return []
+    cells, ends = pipeline.judge(Cells.joined(groups)), np.cumsum(list(map(len, groups)))
+    return [cells[end - len(group) : end] for group, end in zip(groups, ends, strict=True)]

@@ -1,0 +1,61 @@
+"""Settings that users write, checked with one-line errors."""
+
+import difflib
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mitoray.errors import UsageError
+from mitoray.storage import read_text
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{source}: is not valid YAML ({cause}). Correct it.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_text(path), path) or {}
+    if not isinstance(values, dict):
+        raise UsageError(f"{path}: holds no settings. Write one 'key: value' on each line.")
+    return {str(key).lower(): value for key, value in values.items()}
+
+
+def validate(kind: type[S], values: dict[str, Any], source: object) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] != "extra_forbidden":
+        cause = fault["msg"].removeprefix("Value error, ")
+        subject = f"'{key}' cannot be {fault['input']!r}: " if key else ""
+        raise UsageError(f"{source}: {subject}{cause}. Correct the setting.")
+    known = _keys_at(kind, fault["loc"][:-1])
+    close = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1)
+    guess = f"Did you mean '{close[0]}'? " if close else ""
+    raise UsageError(f"{source}: unknown key '{key}'. {guess}Use one of: {', '.join(known)}.")
+
+
+def _keys_at(kind: Any, location: tuple[int | str, ...]) -> list[str]:
+    for step in location:
+        kind = get_args(kind)[0] if isinstance(step, int) else kind.model_fields[step].annotation
+    return list(kind.model_fields)

@@ -1,0 +1,262 @@
+"""Paths and storage URIs, content keys, atomic writes and folder locks."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import filelock
+from pydantic import PlainSerializer, PlainValidator
+
+from mitoray.errors import MitorayError
+from mitoray.progress import notice
+
+Paths = str | Path | Sequence[str | Path]
+
+
+def as_path(given: Any) -> Path:
+    """A URI gives a `UPath`, which has Path's methods but cannot be passed to `open`."""
+    if not re.match(r"[a-zA-Z][\w+.-]+://", str(given)):
+        return Path(given)
+    from upath import UPath
+
+    try:
+        # Other commands write there too, so no listing may be remembered.
+        path = UPath(str(given), use_listings_cache=False)
+    except ValueError as error:
+        raise MitorayError(f"{given}: {error}. Give a path, or a URI such as s3://.") from None
+    return Path(path.path) if path.protocol == "file" else cast(Path, path)
+
+
+def _validated(value: Any) -> Path:
+    if not isinstance(value, str) and not hasattr(value, "iterdir"):
+        raise ValueError("it is no path")
+    return as_path(value)
+
+
+StoredPath = Annotated[Path, PlainValidator(_validated), PlainSerializer(str, when_used="json")]
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def reachable(given: str | Path) -> Path:
+    """As `as_path`, once its storage has answered."""
+    path = as_path(given)
+    if is_remote(path):
+        try:
+            path.exists()
+        except Exception as error:  # the stores' clients share no error type
+            raise MitorayError(
+                f"{path}: cannot be reached ({type(error).__name__}: {error}). Check the URI, your"
+                " credentials, and that its driver is installed (for S3: the extra 'mitoray[s3]')."
+            ) from error
+    return path
+
+
+def as_paths(given: Paths) -> list[Path]:
+    listed: Any = [given] if isinstance(given, str) or hasattr(given, "iterdir") else given
+    return [reachable(path) for path in listed]
+
+
+def make_folder(folder: Path) -> None:
+    """An object store has no folders, and must not be given a bucket by a slip in a name."""
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def read_whole(path: Any) -> bytes:
+    """In one request. `read_bytes` makes two, and fails if the object is replaced between them."""
+    return bytes(path.fs.cat_file(path.path) if is_remote(path) else path.read_bytes())
+
+
+def read_ranges(path: Any, starts: Sequence[int], length: int) -> list[bytes]:
+    """Reads `length` bytes at each start. An open object would read 50 MiB ahead at each."""
+    if is_remote(path):
+        ends = [start + length for start in starts]
+        return path.fs.cat_ranges([path.path] * len(starts), list(starts), ends, on_error="raise")
+    with path.open("rb") as file:
+        return [(file.seek(start), file.read(length))[1] for start in starts]
+
+
+def read_matching(folder: Any, suffix: str) -> list[bytes]:
+    """Reads each file in `folder` whose name ends in `suffix`; from a store, many at once."""
+    paths = sorted(folder.glob(f"*{suffix}"))
+    if is_remote(folder) and paths:
+        return list(folder.fs.cat([path.path for path in paths]).values())
+    return [path.read_bytes() for path in paths]
+
+
+def remote_files(folder: Any) -> list[Path]:
+    """Every object below `folder`, in one listing."""
+    prefix = folder.path.rstrip("/") + "/"
+    names = (name.removeprefix(prefix) for name in folder.fs.find(prefix))
+    return [folder / name for name in names if name and not name.endswith("/")]
+
+
+KEY_LENGTH = 20
+WHOLLY_FINGERPRINTED_BYTES = 2**23
+taken_over: set[Path] = set()
+"""Folders whose lock this process has lost to another command. It must write there no more."""
+
+
+def key_of(*parts: object) -> str:
+    """A name for whatever is computed from `parts`, which must be JSON values."""
+    return digest_bytes(json.dumps(parts, sort_keys=True).encode())
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:KEY_LENGTH]
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:KEY_LENGTH]
+
+
+def fingerprint_of(path: Path) -> str:
+    """Tells files of gigabytes apart at once: by their size and 32 pieces, both ends among them."""
+    size, piece = path.stat().st_size, WHOLLY_FINGERPRINTED_BYTES // 32
+    if size <= WHOLLY_FINGERPRINTED_BYTES:
+        return digest_of(path)
+    starts = [index * (size - piece) // 31 for index in range(32)]
+    return digest_bytes(str(size).encode() + b"".join(read_ranges(path, starts, piece)))
+
+
+def read_if_present(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return read_whole(path)
+    return None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise MitorayError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    for folder in taken_over.intersection(path.parents):
+        raise MitorayError(f"{folder}: was taken over by another mitoray command. Let that finish.")
+    try:
+        if is_remote(path):
+            path.write_bytes(data)  # an object appears whole
+        else:
+            _write_through_draft(path, data)
+    except OSError as error:
+        raise MitorayError(
+            f"{path}: cannot be written ({error.strerror or error}). Check the path, its"
+            " permissions and the free space, then repeat the command: finished work is kept."
+        ) from error
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives `target` the content of a file that never changes, if possible without taking space."""
+    if not is_remote(source) and not is_remote(target):
+        make_folder(target.parent)
+        with suppress(OSError):  # it exists, or this file system has no hard links
+            return target.hardlink_to(source)
+    write_atomically(target, read_whole(source))
+
+
+def _write_through_draft(path: Path, data: bytes) -> None:
+    make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+LOCK = ".lock"
+BEAT_S, SILENT_BEATS = 2.0, 10
+
+
+def exclusive(folder: Path, wait: bool = False) -> AbstractContextManager[None]:
+    """Holds the folder for the block. If another command has it, this waits or is refused."""
+    return (_leased if is_remote(folder) else _locked)(folder / LOCK, wait)
+
+
+def _in_use(path: Path) -> MitorayError:
+    return MitorayError(
+        f"{path.parent}: is in use by another mitoray command. Wait for it, or stop it."
+    )
+
+
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    make_folder(path.parent)
+    lock = filelock.FileLock(path, timeout=-1 if wait else 0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise _in_use(path) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _read(path: Path) -> str:
+    return (read_if_present(path) or b"").decode()
+
+
+def _is_held(path: Path) -> bool:
+    """The holder keeps rewriting the object, so one that stays the same has lost its holder."""
+    seen = now = _read(path)
+    for beat in range(SILENT_BEATS):
+        if now != seen or not now:
+            break
+        if beat == 1:
+            notice(f"{path.parent}: is locked. Checking whether that command still runs.")
+        time.sleep(BEAT_S)
+        now = _read(path)
+    return now not in (seen, "")
+
+
+def _take_lease(path: Path, name: str) -> bool:
+    if _is_held(path):
+        return False
+    write_atomically(path, name)
+    time.sleep(BEAT_S / 2)  # of two that wrote at once, the later keeps it
+    return _read(path) == name
+
+
+@contextmanager
+def _leased(path: Path, wait: bool) -> Iterator[None]:
+    name, done = uuid.uuid4().hex, threading.Event()
+    while not _take_lease(path, name):
+        if not wait:
+            raise _in_use(path)
+
+    def beat() -> None:
+        while not done.wait(BEAT_S):
+            with suppress(Exception):  # the command's own writes report a store that is down
+                if not _read(path).startswith(name):
+                    taken_over.add(path.parent)
+                write_atomically(path, f"{name} {time.monotonic_ns()}")
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        done.set()
+        heart.join()
+        taken_over.discard(path.parent)
+        if _read(path).startswith(name):
+            path.unlink()
