@@ -22,8 +22,10 @@ class ScreenedRandom(Screened):
     def _fly(self, agent: int) -> np.ndarray:
         points = self._anywhere(FLIGHTS * LEGS)
         with self.surrogate.one_thread():
-            promise = self.surrogate.promise()
-            return self._first_new(points[np.argsort(-promise(points))] if promise else points)
+            acquisition = self.surrogate.acquisition()
+            return self._first_new(
+                points[np.argsort(-acquisition(points))] if acquisition else points
+            )
 
 
 def suggested(trial: optuna.Trial, space: Space) -> Config:

@@ -16,7 +16,7 @@ from mitoray.cluster.placement import Resources
 from mitoray.cluster.workers import Workers
 from mitoray.data.samples import View
 from mitoray.device import reserve_cpus
-from mitoray.models.config import Layout
+from mitoray.models.config import FeatureLayout
 from mitoray.training.config import SearchSettings
 from mitoray.training.features import Extractor, build_study
 from mitoray.training.run import Run
@@ -33,7 +33,7 @@ class Sleeper:
     log: Path
     device: str = "cpu"
 
-    def trial(self, kind: str, parameters: Parameters, bars: list[float]) -> Progress:
+    def trial(self, kind: str, parameters: Parameters, prune_below: list[float]) -> Progress:
         started, rng = time.time(), np.random.default_rng()
         score = -(np.log(parameters["learning_rate"] / 0.07) ** 2) + rng.normal(0, 0.1, 3)
         time.sleep(1)
@@ -51,7 +51,7 @@ def utilisation(count: int, folder: Path) -> Row:
         placement = workers.place(trials, count)
         from mitoray.training.tuner import Ledger, run_trials
 
-        space = trial_space("xgboost", Layout((2, 3)))
+        space = trial_space("xgboost", FeatureLayout((2, 3)))
         ledger = Ledger(Journal(folder), "xgboost", UNTUNED, space, SearchSettings(), 0)
         run_trials(Sleeper(folder.absolute() / "log"), ledger, trials, placement)
     pids, starts, ends = np.loadtxt(folder / "log").T

@@ -11,7 +11,7 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray.api.inspection import read_data
-from mitoray.cluster.connection import embedded_ray
+from mitoray.cluster.connection import start_embedded_ray
 from mitoray.data.samples import Dataset, Sample
 from mitoray.storage import write_atomically
 
@@ -106,7 +106,7 @@ def main() -> None:
     work = args.work / "papers"
     source = cut_patches(args.data / "midog094", work / "data/patches")
     if args.only != "backbones":
-        with embedded_ray():
+        with start_embedded_ray():
             rows = list(presets(source, work, args.mnsc_backbone))
         print_table(["Preset", "Searcher", *PROTOCOLS], rows)
     if args.only != "presets":

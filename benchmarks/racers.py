@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mitoray.classifiers.kinds import ClassifierSettings
-from mitoray.cluster.connection import embedded_ray
+from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
 from mitoray.models.config import taken
@@ -62,7 +62,7 @@ def cross_validated(config: dict[str, Any], study: Study, out: Path) -> dict[str
 
 def stock(study: Study, out: Path, trials: int) -> None:
     """Tune as its tutorials have it."""
-    with embedded_ray(), tempfile.TemporaryDirectory() as storage:
+    with start_embedded_ray(), tempfile.TemporaryDirectory() as storage:
         from optuna.samplers import TPESampler
         from ray import tune
         from ray.tune.search.optuna import OptunaSearch

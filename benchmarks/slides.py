@@ -17,7 +17,7 @@ from training import default_run, trained
 import mitoray
 from mitoray.api.inspection import read_data
 from mitoray.data.samples import Sample
-from mitoray.device import in_threads
+from mitoray.device import map_in_threads
 from mitoray.evaluation.metrics import count_metrics
 from mitoray.geometry import as_points, match
 from mitoray.inference.scanning import plan_tiles
@@ -105,7 +105,7 @@ def decoding(run: Path, slide: Path) -> Row:
     started = time.perf_counter()
     with open_raster(slide, None) as raster:
         tiles = plan_tiles(raster, shape, 10, None, None)
-        list(in_threads(lambda tile: raster.region(tile.read_um, 0.25)[1], tiles))
+        list(map_in_threads(lambda tile: raster.region(tile.read_um, 0.25)[1], tiles))
     return {"seconds": time.perf_counter() - started}
 
 
@@ -127,7 +127,7 @@ def by_frame(run: Path, mosaic: Mosaic) -> Row:
         both = frame, imagecodecs.jpeg8_encode(frame, 85)
         return tuple(model.detect(source, mosaic.mpp).count for source in both)
 
-    each = np.array(list(in_threads(counts, range(len(mosaic.samples)))))
+    each = np.array(list(map_in_threads(counts, range(len(mosaic.samples)))))
     plain, compressed = each[np.arange(mosaic.across**2) % len(each)].sum(axis=0).tolist()
     return {"count": plain, "compressed": compressed}
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import cv2
 
 from mitoray.errors import MitorayError, UsageError
-from mitoray.progress import notice
+from mitoray.progress import log
 
 DEVICES = ("cpu", "cuda")
 _GPU_REMEDY = (
@@ -35,8 +35,11 @@ def reserve_cpus(count: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """For mitoray's own processes. glibc would return each large array to the system and fault
-    the next one in again, which takes a fifth of the time of training or detecting."""
+    """Makes glibc keep freed memory. It is called only in mitoray's own processes.
+
+    Otherwise each large array is returned to the system and the next one faulted in again, which
+    takes a fifth of the time of training or detecting.
+    """
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         trim_threshold, mmap_threshold = -1, -3
         libc.mallopt(mmap_threshold, 2**25)
@@ -44,14 +47,14 @@ def keep_freed_memory() -> None:
 
 
 def cpu_count() -> int:
-    """The CPUs that this process may use, within its affinity and its container's quota."""
+    """Returns the CPUs that this process may use, within its affinity and its container's quota."""
     import cv2
 
     return _reserved_cpus or cv2.getNumberOfCPUs()
 
 
 def openmp_threads() -> int:
-    """The threads for torch and XGBoost.
+    """Returns the number of threads for torch and XGBoost.
 
     On macOS their wheels load two OpenMP runtimes, which crash when either starts a thread.
     """
@@ -72,20 +75,20 @@ def choose_device(wanted: str | None) -> str:
         return wanted
     if not _has_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "cpu"
-    if fault := gpu_fault():
-        notice(f"This machine's GPU cannot be used ({fault}). {_GPU_REMEDY}")
+    if fault := find_gpu_fault():
+        log.warning(f"This machine's GPU cannot be used ({fault}). {_GPU_REMEDY}")
         return "cpu"
     return "cuda"
 
 
 def require_gpu(reason: str) -> None:
-    if fault := gpu_fault():
+    if fault := find_gpu_fault():
         raise DeviceError(
             f"{reason}, but none can be used ({fault}). {_GPU_REMEDY} Or give --device cpu."
         )
 
 
-def gpu_fault() -> str | None:
+def find_gpu_fault() -> str | None:
     """Runs a kernel on the GPU, and returns the error if that fails.
 
     `torch.cuda.is_available` is true even for a GPU that this build of torch has no kernels for.
@@ -101,7 +104,7 @@ def gpu_fault() -> str | None:
 
 
 def gpu_count(device: str) -> int:
-    """How many GPUs a command on `device` may spread over."""
+    """Returns how many GPUs a command on `device` may spread over."""
     if device == "cpu":
         return 0
     import torch
@@ -112,15 +115,15 @@ def gpu_count(device: str) -> int:
 def announce_device(device: str) -> None:
     """Tells the user what this machine runs the networks on."""
     if device == "cpu":
-        notice(f"Device: cpu ({cpu_count()} available).")
+        log.info(f"Device: cpu ({cpu_count()} available).")
         return
     import torch
 
-    notice(f"Device: cuda ({torch.cuda.get_device_name()}).")
+    log.info(f"Device: cuda ({torch.cuda.get_device_name()}).")
 
 
 def _has_driver() -> bool:
-    """A machine without NVIDIA's driver need not pay for importing torch."""
+    """Tells whether NVIDIA's driver is installed, without the cost of importing torch."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -146,14 +149,14 @@ def thread_count(device: str) -> int:
     return min(MOST_THREADS if device == "cpu" else MOST_THREADS_WITH_GPU, cpu_count())
 
 
-def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+def split_chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def in_threads(
+def map_in_threads(
     job: Callable[[Item], Result], items: Sequence[Item], device: str = "cpu"
 ) -> Generator[Result, None, None]:
-    """The results in order. Closing it drops the work that has not begun."""
+    """Yields `job` of each item, in order. Closing it drops the work that has not begun."""
     threads = min(thread_count(device), len(items))
     if threads < 2:
         yield from map(job, items)

@@ -11,17 +11,17 @@ def as_points(values: Any = ()) -> np.ndarray:
 
 
 def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Shape (len(a), len(b))."""
+    """Returns the distance of each pair, shape (len(a), len(b))."""
     return np.hypot(a[:, None, 0] - b[None, :, 0], a[:, None, 1] - b[None, :, 1])
 
 
 def nearest_distance(points: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """From each point to the nearest of `others`; infinite when there are none."""
+    """Returns each point's distance to the nearest of `others`, or infinity if there are none."""
     return np.asarray(distances(points, others).min(axis=1, initial=np.inf))
 
 
-def thin(points: np.ndarray, scores: np.ndarray, spacing: float) -> np.ndarray:
-    """Indices, best first, of the points with no better kept point within `spacing`."""
+def suppress_non_maxima(points: np.ndarray, scores: np.ndarray, spacing: float) -> np.ndarray:
+    """Returns the indices, best first, of points with no better kept point within `spacing`."""
     cells: dict[tuple[int, int], list[complex]] = {}
     kept = []
     for index in np.argsort(-scores, kind="stable"):
@@ -38,11 +38,11 @@ def thin(points: np.ndarray, scores: np.ndarray, spacing: float) -> np.ndarray:
 MATCH_RADIUS_UM = 7.5
 
 
-def match(points_um: np.ndarray, scores: np.ndarray, truth_um: np.ndarray) -> np.ndarray:
-    """For each point, the index of the mitosis that it found, or -1.
+def match_points(points_um: np.ndarray, scores: np.ndarray, truth_um: np.ndarray) -> np.ndarray:
+    """Returns the index of the mitosis that each point found, or -1, by MIDOG's rule.
 
-    Points choose in order of score, each the nearest mitosis still free, so one matching holds
-    for every threshold.
+    Points choose in order of score, each the nearest mitosis still free, so one matching holds for
+    every threshold.
     """
     found = np.full(len(points_um), -1)
     gaps = distances(points_um, truth_um)
@@ -69,7 +69,7 @@ class Span:
         return slice(self.start, self.stop)
 
     def core(self, stride: int) -> slice:
-        """The core, in cells of `stride` pixels from the start of the image."""
+        """Returns the core, in cells of `stride` pixels from the start of the image."""
         return slice(self.core_start // stride, self.core_stop // stride)
 
     def core_in_tile(self, stride: int) -> slice:
@@ -78,7 +78,8 @@ class Span:
         )
 
 
-def spans(length: int, core: int, margin: int) -> list[Span]:
+def plan_spans(length: int, core: int, margin: int) -> list[Span]:
+    """Covers an axis with tiles that read `margin` past cores of `core` pixels."""
     if length <= core + 2 * margin:
         return [Span(0, length, 0, length)]
     return [

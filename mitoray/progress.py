@@ -1,5 +1,6 @@
-"""Progress bars and training curves."""
+"""Messages, progress bars and training curves."""
 
+import logging
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -8,17 +9,16 @@ import numpy as np
 from pydantic import BaseModel
 from tqdm import tqdm
 
+log = logging.getLogger("mitoray")
+"""Takes every message for the user. The command line prints it; a program configures it itself."""
 
-def bar(label: str, total: int | None = None, items: Iterable[Any] | None = None) -> tqdm:
-    """A bar that shows only when the work lasts, and rarely when stderr is a log file."""
+
+def show_progress(label: str, total: int | None = None, items: Iterable[Any] | None = None) -> tqdm:
+    """Returns a bar that shows only when the work lasts, and rarely when stderr is a log file."""
     interval_s = 0.2 if sys.stderr.isatty() else 20
     return tqdm(
         items, desc=label, total=total, delay=1, mininterval=interval_s, maxinterval=interval_s
     )
-
-
-def notice(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
 
 
 MAX_POINTS = 60

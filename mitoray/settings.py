@@ -12,6 +12,8 @@ from mitoray.storage import read_text
 
 
 class Settings(BaseModel):
+    """The base of all settings: frozen, and strict about unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -33,6 +35,7 @@ def parse_yaml(text: str, source: object) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Reads a YAML file of settings, with its top keys in lower case."""
     values = parse_yaml(read_text(path), path) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{path}: holds no settings. Write one 'key: value' on each line.")
@@ -40,6 +43,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def validate(kind: type[S], values: dict[str, Any], source: object) -> S:
+    """Builds settings of `kind`, or raises a `UsageError` that names `source` and the key."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -16,13 +16,13 @@ import filelock
 from pydantic import PlainSerializer, PlainValidator
 
 from mitoray.errors import MitorayError
-from mitoray.progress import notice
+from mitoray.progress import log
 
 Paths = str | Path | Sequence[str | Path]
 
 
 def as_path(given: Any) -> Path:
-    """A URI gives a `UPath`, which has Path's methods but cannot be passed to `open`."""
+    """Converts a path or a URI. A URI gives a `UPath`, which cannot be passed to `open`."""
     if not re.match(r"[a-zA-Z][\w+.-]+://", str(given)):
         return Path(given)
     from upath import UPath
@@ -35,21 +35,21 @@ def as_path(given: Any) -> Path:
     return Path(path.path) if path.protocol == "file" else cast(Path, path)
 
 
-def _validated(value: Any) -> Path:
+def _validate_path(value: Any) -> Path:
     if not isinstance(value, str) and not hasattr(value, "iterdir"):
         raise ValueError("it is no path")
     return as_path(value)
 
 
-StoredPath = Annotated[Path, PlainValidator(_validated), PlainSerializer(str, when_used="json")]
+StoredPath = Annotated[Path, PlainValidator(_validate_path), PlainSerializer(str, when_used="json")]
 
 
 def is_remote(path: Path) -> bool:
     return not isinstance(path, Path)
 
 
-def reachable(given: str | Path) -> Path:
-    """As `as_path`, once its storage has answered."""
+def reach_path(given: str | Path) -> Path:
+    """Converts a path or a URI as `as_path` does, and checks that its storage answers."""
     path = as_path(given)
     if is_remote(path):
         try:
@@ -64,17 +64,17 @@ def reachable(given: str | Path) -> Path:
 
 def as_paths(given: Paths) -> list[Path]:
     listed: Any = [given] if isinstance(given, str) or hasattr(given, "iterdir") else given
-    return [reachable(path) for path in listed]
+    return [reach_path(path) for path in listed]
 
 
 def make_folder(folder: Path) -> None:
-    """An object store has no folders, and must not be given a bucket by a slip in a name."""
+    """Creates a local folder. In an object store it does nothing, lest a typo create a bucket."""
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def read_whole(path: Any) -> bytes:
-    """In one request. `read_bytes` makes two, and fails if the object is replaced between them."""
+    """Reads a file in one request. `read_bytes` makes two, between which an object may change."""
     return bytes(path.fs.cat_file(path.path) if is_remote(path) else path.read_bytes())
 
 
@@ -95,8 +95,8 @@ def read_matching(folder: Any, suffix: str) -> list[bytes]:
     return [path.read_bytes() for path in paths]
 
 
-def remote_files(folder: Any) -> list[Path]:
-    """Every object below `folder`, in one listing."""
+def list_remote_files(folder: Any) -> list[Path]:
+    """Lists every object below `folder`, in one request."""
     prefix = folder.path.rstrip("/") + "/"
     names = (name.removeprefix(prefix) for name in folder.fs.find(prefix))
     return [folder / name for name in names if name and not name.endswith("/")]
@@ -104,12 +104,12 @@ def remote_files(folder: Any) -> list[Path]:
 
 KEY_LENGTH = 20
 WHOLLY_FINGERPRINTED_BYTES = 2**23
-taken_over: set[Path] = set()
+_lost_leases: set[Path] = set()
 """Folders whose lock this process has lost to another command. It must write there no more."""
 
 
-def key_of(*parts: object) -> str:
-    """A name for whatever is computed from `parts`, which must be JSON values."""
+def compute_key(*parts: object) -> str:
+    """Hashes `parts`, which must be JSON values, into a name for what is computed from them."""
     return digest_bytes(json.dumps(parts, sort_keys=True).encode())
 
 
@@ -117,16 +117,16 @@ def digest_bytes(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:KEY_LENGTH]
 
 
-def digest_of(path: Path) -> str:
+def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:KEY_LENGTH]
 
 
-def fingerprint_of(path: Path) -> str:
-    """Tells files of gigabytes apart at once: by their size and 32 pieces, both ends among them."""
+def fingerprint_file(path: Path) -> str:
+    """Hashes a file quickly: a large one by its size and 32 pieces, both ends among them."""
     size, piece = path.stat().st_size, WHOLLY_FINGERPRINTED_BYTES // 32
     if size <= WHOLLY_FINGERPRINTED_BYTES:
-        return digest_of(path)
+        return digest_file(path)
     starts = [index * (size - piece) // 31 for index in range(32)]
     return digest_bytes(str(size).encode() + b"".join(read_ranges(path, starts, piece)))
 
@@ -145,8 +145,9 @@ def read_text(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Writes a file so that it appears whole or not at all."""
     data = content.encode() if isinstance(content, str) else content
-    for folder in taken_over.intersection(path.parents):
+    for folder in _lost_leases.intersection(path.parents):
         raise MitorayError(f"{folder}: was taken over by another mitoray command. Let that finish.")
     try:
         if is_remote(path):
@@ -186,9 +187,9 @@ LOCK = ".lock"
 BEAT_S, SILENT_BEATS = 2.0, 10
 
 
-def exclusive(folder: Path, wait: bool = False) -> AbstractContextManager[None]:
+def lock_folder(folder: Path, wait: bool = False) -> AbstractContextManager[None]:
     """Holds the folder for the block. If another command has it, this waits or is refused."""
-    return (_leased if is_remote(folder) else _locked)(folder / LOCK, wait)
+    return (_lease_object if is_remote(folder) else _lock_file)(folder / LOCK, wait)
 
 
 def _in_use(path: Path) -> MitorayError:
@@ -198,7 +199,7 @@ def _in_use(path: Path) -> MitorayError:
 
 
 @contextmanager
-def _locked(path: Path, wait: bool) -> Iterator[None]:
+def _lock_file(path: Path, wait: bool) -> Iterator[None]:
     make_folder(path.parent)
     lock = filelock.FileLock(path, timeout=-1 if wait else 0)
     try:
@@ -216,13 +217,13 @@ def _read(path: Path) -> str:
 
 
 def _is_held(path: Path) -> bool:
-    """The holder keeps rewriting the object, so one that stays the same has lost its holder."""
+    """Tells whether a lease is alive. Its holder keeps rewriting it, so a dead one stays alike."""
     seen = now = _read(path)
     for beat in range(SILENT_BEATS):
         if now != seen or not now:
             break
         if beat == 1:
-            notice(f"{path.parent}: is locked. Checking whether that command still runs.")
+            log.info(f"{path.parent}: is locked. Checking whether that command still runs.")
         time.sleep(BEAT_S)
         now = _read(path)
     return now not in (seen, "")
@@ -237,7 +238,7 @@ def _take_lease(path: Path, name: str) -> bool:
 
 
 @contextmanager
-def _leased(path: Path, wait: bool) -> Iterator[None]:
+def _lease_object(path: Path, wait: bool) -> Iterator[None]:
     name, done = uuid.uuid4().hex, threading.Event()
     while not _take_lease(path, name):
         if not wait:
@@ -247,7 +248,7 @@ def _leased(path: Path, wait: bool) -> Iterator[None]:
         while not done.wait(BEAT_S):
             with suppress(Exception):  # the command's own writes report a store that is down
                 if not _read(path).startswith(name):
-                    taken_over.add(path.parent)
+                    _lost_leases.add(path.parent)
                 write_atomically(path, f"{name} {time.monotonic_ns()}")
 
     heart = threading.Thread(target=beat, daemon=True)
@@ -257,6 +258,6 @@ def _leased(path: Path, wait: bool) -> Iterator[None]:
     finally:
         done.set()
         heart.join()
-        taken_over.discard(path.parent)
+        _lost_leases.discard(path.parent)
         if _read(path).startswith(name):
             path.unlink()

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from mitoray.cluster.connection import environment
+from mitoray.cluster.connection import set_environment
 from mitoray.cluster.watchdog import end
 from tests.helpers import free_port, wait_for
 
@@ -42,7 +42,7 @@ def private_ray():
     }
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home,
-        environment(private),
+        set_environment(private),
     ):
         # Without this file, Ray asks cloud metadata servers where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -56,7 +56,7 @@ class Cluster(ExitStack):
 
     def __init__(self, home):
         super().__init__()
-        self.home, self.roots = home, []
+        self.home, self.signed_sqrt = home, []
         self.dashboard_port = free_port()
         self.dashboard = f"127.0.0.1:{self.dashboard_port}"
         self.callback(lambda: end(self.processes()))
@@ -64,11 +64,13 @@ class Cluster(ExitStack):
     def start(self, command, variables, **options):
         own = {"HOME": self.home, "RAY_TMPDIR": self.home}
         process = psutil.Popen(command, env=os.environ | own | variables, cwd=self.home, **options)
-        self.roots.append(process)
+        self.signed_sqrt.append(process)
         return process
 
     def processes(self):
-        return [member for root in self.roots for member in (root, *root.children(recursive=True))]
+        return [
+            member for root in self.signed_sqrt for member in (root, *root.children(recursive=True))
+        ]
 
     def actors(self):
         from ray.util.state import list_actors

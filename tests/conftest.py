@@ -11,7 +11,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import mitoray
-from mitoray.cluster.connection import environment
+from mitoray.cluster.connection import set_environment
 from mitoray.data.synthetic import write_fields
 from tests.helpers import QUICK, TINY_BACKBONE, free_port, wait_for, write_patches
 
@@ -106,7 +106,7 @@ def bucket():
             return httpx.put(f"{access['AWS_ENDPOINT_URL']}/lab", trust_env=False).is_success
 
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, environment(access):
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, set_environment(access):
         try:
             wait_for(created)
             yield "s3://lab"

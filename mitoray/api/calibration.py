@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from mitoray.api.inspection import read_data
 from mitoray.data.samples import Sample
 from mitoray.data.splits import split
-from mitoray.device import announce_device, in_threads
+from mitoray.device import announce_device, map_in_threads
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable, seen_in_training
 from mitoray.inference.bundle import (
@@ -30,8 +30,8 @@ from mitoray.inference.familiarity import Home
 from mitoray.inference.pipeline import Pipeline, load
 from mitoray.io.images import Raster
 from mitoray.numerics import sigmoid
-from mitoray.progress import bar
-from mitoray.storage import Paths, StoredPath, reachable
+from mitoray.progress import show_progress
+from mitoray.storage import Paths, StoredPath, reach_path
 from mitoray.training.calibration import PENALTIES, Refit, Rows, cross_validated, refit
 
 FOLDS, FEWEST_MITOSES, CANDIDATES_PER_MITOSIS = 10, 5, 5
@@ -65,7 +65,7 @@ def calibrate(
     device: str | None = None,
 ) -> Calibration:
     """Writes a bundle for another lab into `out`. Unless a refit gains, it equals `model`."""
-    pipeline, folder = load(model, device), reachable(out)
+    pipeline, folder = load(model, device), reach_path(out)
     manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
     images = manifest.origin.images + [sample.digest for sample in dataset.samples]
     earlier = _earlier_result(folder, images)
@@ -170,7 +170,9 @@ def _rows(pipeline: Pipeline, samples: Sequence[Sample]) -> tuple[Rows, Looks, f
         ], survey.look
 
     groups, looks = zip(
-        *bar("Finding candidates", len(samples), in_threads(propose, samples, pipeline.device)),
+        *show_progress(
+            "Finding candidates", len(samples), map_in_threads(propose, samples, pipeline.device)
+        ),
         strict=True,
     )
     cut = None

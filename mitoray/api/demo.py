@@ -9,7 +9,7 @@ from mitoray.api.runs import train
 from mitoray.api.serving import client_headers, service
 from mitoray.data.synthetic import MPP, write_fields
 from mitoray.errors import MitorayError, UsageError
-from mitoray.progress import notice
+from mitoray.progress import log
 from mitoray.storage import is_remote
 from mitoray.training.history import Status
 from mitoray.training.run import DEMO_DATA, Run
@@ -32,7 +32,7 @@ def demo(out: str | Path = "mitoray-demo", device: str | None = None) -> Status:
     run.check_writable()
     if run.record_path.exists() and not run.record().synthetic:
         raise UsageError(f"{out}: is a run on real data. Give the demo another --out.")
-    notice("Drawing synthetic tissue. Its scores say nothing of real tissue.")
+    log.info("Drawing synthetic tissue. Its scores say nothing of real tissue.")
     training, test = run.folder / DEMO_DATA / "train", run.folder / DEMO_DATA / "test"
     write_fields(training, range(1, 7), fields=4)
     write_fields(test, range(7, 12), fields=2)

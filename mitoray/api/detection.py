@@ -8,9 +8,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from mitoray.cluster.placement import lasting
+from mitoray.cluster.placement import require_lasting
 from mitoray.cluster.workers import Workers
-from mitoray.device import announce_device, check_device_name, chunks, in_threads, require_gpu
+from mitoray.device import (
+    announce_device,
+    check_device_name,
+    map_in_threads,
+    require_gpu,
+    split_chunks,
+)
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.overview import draw_overview
@@ -23,19 +29,19 @@ from mitoray.inference.results import (
     list_rejected,
 )
 from mitoray.inference.results_folder import Receipt, Results
-from mitoray.io.folders import SLIDE_SUFFIXES, find_files, nearest_mpp, sort_images
+from mitoray.io.folders import SLIDE_SUFFIXES, find_files, find_nearest_mpp, sort_images
 from mitoray.io.images import check_mpp
 from mitoray.io.reading import open_raster
-from mitoray.progress import bar, notice
+from mitoray.progress import log, show_progress
 from mitoray.storage import (
     WHOLLY_FINGERPRINTED_BYTES,
     Paths,
     as_paths,
-    digest_of,
-    fingerprint_of,
+    compute_key,
+    digest_file,
+    fingerprint_file,
     is_remote,
-    key_of,
-    reachable,
+    reach_path,
     write_atomically,
 )
 
@@ -53,12 +59,12 @@ class Batch(Generic[Result]):
 
     def fail(self, path: Path, error: MitorayError) -> None:
         self.failures[path] = str(error)
-        notice(f"Error: {error}")
+        log.error(f"Error: {error}")
 
 
 def list_inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
     """Each image with its resolution: `mpp`, that of its data folder, or None for its own."""
-    stated = cache(nearest_mpp)
+    stated = cache(find_nearest_mpp)
     inputs: dict[Path, float | None] = {}
     for path in as_paths(given):
         if not path.exists():
@@ -162,7 +168,7 @@ def detect(
     device: str | None = None,
 ) -> Batch[Detections]:
     """Writes each image's files into `out`, and a row of summary.csv."""
-    folder = lasting(reachable(out))
+    folder = require_lasting(reach_path(out))
     if folder.is_file():
         raise UsageError(f"{out}: is a file. Give --out a folder.")
     check_window(hotspot_mm2)
@@ -200,14 +206,16 @@ def _find_unfinished(
     for task in tasks:
         path = task.path
         try:
-            stat, fingerprint = path.stat(), fingerprint_of(path)
+            stat, fingerprint = path.stat(), fingerprint_file(path)
         except OSError as cause:
             error = MitorayError(f"{path}: cannot be read ({cause}). Check its permissions.")
             batch.fail(path, error)
             results.fail(results.receipts.find(path, None), str(error))
             continue
         changed_at = stat.st_mtime if stat.st_size > WHOLLY_FINGERPRINTED_BYTES else None
-        key = key_of(fingerprint, changed_at, task.mpp, task.roi and digest_of(task.roi), settings)
+        key = compute_key(
+            fingerprint, changed_at, task.mpp, task.roi and digest_file(task.roi), settings
+        )
         receipt = results.receipts.find(path, fingerprint)
         if done := results.finished(receipt, key):
             batch.results[path] = done
@@ -215,7 +223,7 @@ def _find_unfinished(
             is_large = stat.st_size > LARGE_BYTES or path.suffix.lower() in SLIDE_SUFFIXES
             work.append(_Work(task, receipt, key, is_large))
     if batch.results:
-        notice(f"Kept the finished results of {len(batch.results)} of {len(tasks)} images.")
+        log.info(f"Kept the finished results of {len(batch.results)} of {len(tasks)} images.")
     return work
 
 
@@ -259,7 +267,7 @@ def _regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path]:
         return {}
     from mitoray.io.regions import ROI_SUFFIXES
 
-    place = reachable(roi)
+    place = reach_path(roi)
     if place.is_file() and len(images) == 1:
         return {images[0]: place}
     if not place.is_dir():
@@ -289,7 +297,7 @@ def _tell_notes(batch: Batch[Detections]) -> None:
         for note in result.notes:
             noted[note].append(path)
     for note, (first, *others) in noted.items():
-        notice(f"Note: {first}{f' and {len(others)} more' if others else ''}: {note}")
+        log.warning(f"Note: {first}{f' and {len(others)} more' if others else ''}: {note}")
 
 
 def classify(
@@ -299,9 +307,11 @@ def classify(
     inputs, batch = list_inputs(patches, mpp), Batch[Classification]()
     pipeline = load(model, device)
     announce_device(pipeline.device)
-    groups = chunks(list(inputs.items()), PATCHES_AT_ONCE)
-    with bar("Classifying", len(inputs)) as progress:
-        for results, errors in in_threads(partial(_classified, pipeline), groups, pipeline.device):
+    groups = split_chunks(list(inputs.items()), PATCHES_AT_ONCE)
+    with show_progress("Classifying", len(inputs)) as progress:
+        for results, errors in map_in_threads(
+            partial(_classified, pipeline), groups, pipeline.device
+        ):
             batch.results |= results
             for path, error in errors.items():
                 batch.fail(path, error)

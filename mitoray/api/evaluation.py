@@ -7,14 +7,22 @@ from pathlib import Path
 
 from mitoray.api.inspection import read_data
 from mitoray.data.samples import Sample
-from mitoray.device import announce_device, chunks, in_threads
+from mitoray.device import announce_device, map_in_threads, split_chunks
 from mitoray.errors import UsageError
 from mitoray.evaluation.report import is_report, render_report
 from mitoray.evaluation.scores import Answer, Evaluation, assess, check_comparable
 from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load
 from mitoray.io.images import Raster
-from mitoray.progress import bar
-from mitoray.storage import Paths, as_path, as_paths, is_remote, key_of, reachable, write_atomically
+from mitoray.progress import show_progress
+from mitoray.storage import (
+    Paths,
+    as_path,
+    as_paths,
+    compute_key,
+    is_remote,
+    reach_path,
+    write_atomically,
+)
 
 
 def evaluate(
@@ -31,7 +39,7 @@ def evaluate(
     written to, and otherwise in the working directory.
     """
     if report:
-        _check_report_path(reachable(report))
+        _check_report_path(reach_path(report))
     pipeline, place = load(model, device), as_path(model)
     manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
     check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
@@ -40,7 +48,7 @@ def evaluate(
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
         in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
-        key = key_of(manifest.model_id, dataset.identity)
+        key = compute_key(manifest.model_id, dataset.identity)
         home = place if in_run else Path()
         report = home / "evaluations" / f"{names[0]}-{key[:8]}" / "report.html"
     title = f"{place.resolve().name} on {', '.join(names)}"
@@ -68,5 +76,5 @@ def answers(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Answer]:
         return [(s, row.candidates, row.chances) for s, row in zip(group, rows, strict=True)]
 
     job, size = (of_patches, PATCHES_AT_ONCE) if samples[0].is_patch else (of_fields, 1)
-    answers = chain.from_iterable(in_threads(job, chunks(samples, size), pipeline.device))
-    return iter(bar("Evaluating", len(samples), answers))
+    answers = chain.from_iterable(map_in_threads(job, split_chunks(samples, size), pipeline.device))
+    return iter(show_progress("Evaluating", len(samples), answers))

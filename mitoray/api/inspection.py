@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from mitoray.data.discovery import read_dataset
 from mitoray.data.samples import Dataset, Sample, distinct_names
-from mitoray.device import in_threads
+from mitoray.device import map_in_threads
 from mitoray.io.folders import OVERVIEW_SUFFIX, Folder
-from mitoray.progress import bar
-from mitoray.storage import Paths, as_paths, reachable, write_atomically
+from mitoray.progress import show_progress
+from mitoray.storage import Paths, as_paths, reach_path, write_atomically
 
 LONGEST_PX, RING_UM = 4000, 9
 GREEN, BLUE, YELLOW = (0, 190, 0), (0, 110, 255), (255, 235, 0)
@@ -61,7 +61,7 @@ def _draw(samples: Sequence[Sample], folder: Path) -> None:
         write_atomically(folder / f"{named[0]}{OVERVIEW_SUFFIX}", drawn(named[1]))
 
     named = list(zip(distinct_names(samples), samples, strict=True))
-    list(bar("Drawing", len(named), in_threads(write, named)))
+    list(show_progress("Drawing", len(named), map_in_threads(write, named)))
 
 
 def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = None) -> Summary:
@@ -71,7 +71,7 @@ def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = 
     """
     dataset = read_data(data, mpp, decode=draw is None)
     if draw is not None:
-        _draw(dataset.samples, reachable(draw))
+        _draw(dataset.samples, reach_path(draw))
     cases: dict[str, list[int]] = {case: [] for case in dataset.cases}
     for sample in dataset.samples:
         cases[sample.case].append(len(sample.mitoses_um))

@@ -14,7 +14,7 @@ import shapely.affinity
 from mitoray.api.detection import Batch, list_inputs
 from mitoray.api.inspection import read_data
 from mitoray.data.samples import Sample, View
-from mitoray.device import announce_device, in_threads
+from mitoray.device import announce_device, map_in_threads
 from mitoray.errors import MitorayError, UsageError
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.candidates import Cells
@@ -24,9 +24,9 @@ from mitoray.io.annotations import REVIEWED
 from mitoray.io.images import Raster
 from mitoray.io.json_formats import collection, feature, polygon
 from mitoray.io.reading import FIELD, open_raster
-from mitoray.io.regions import polygons_of
-from mitoray.progress import bar, notice
-from mitoray.storage import Paths, reachable, write_atomically
+from mitoray.io.regions import list_polygons
+from mitoray.progress import log, show_progress
+from mitoray.storage import Paths, reach_path, write_atomically
 from mitoray.training.run import Run
 
 DOUBTFUL, UNMARKED = "doubtful", "unmarked"
@@ -71,7 +71,7 @@ def points(
 
 
 def regions(shape_px: Any) -> Iterator[Feature]:
-    for part in polygons_of(shape_px):
+    for part in list_polygons(shape_px):
         yield feature(part.__geo_interface__, "region", COLOURS["region"])
 
 
@@ -113,7 +113,7 @@ def review(
     Of new images, they are the most doubtful candidates. Of `annotated` data, or without any of
     the run's own, they are the likeliest mitoses that nobody marked.
     """
-    folder, pipeline, batch = reachable(out), load(model, device), Batch[Sheet]()
+    folder, pipeline, batch = reach_path(out), load(model, device), Batch[Sheet]()
     pipeline.require_segmenter()
     if count < 1:
         raise UsageError(f"There cannot be {count} questions. Give --count 1 or more.")
@@ -132,7 +132,7 @@ def review(
             raise UsageError("Patches have no unmarked cells. Give annotated fields.")
         made = list(_unmarked(pipeline, known.fields, count))
     if not made and not batch.failures:
-        notice("The model has no doubt about any cell here, so nothing was written.")
+        log.info("The model has no doubt about any cell here, so nothing was written.")
     for image, features, questions in made:
         file = folder.joinpath(*image.absolute().parts[-2:]).with_suffix(".geojson")
         if file.exists():
@@ -146,7 +146,9 @@ def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheet
     def search(field: Sample) -> Cells:
         return unmarked(field, pipeline.search(Raster.of(View(field).read())).cells)
 
-    found = list(bar("Searching", len(fields), in_threads(search, fields, pipeline.device)))
+    found = list(
+        show_progress("Searching", len(fields), map_in_threads(search, fields, pipeline.device))
+    )
     masks = highest([cells.chances for cells in found], count)
     by_image = defaultdict(list)
     for field, cells, mask in zip(fields, found, masks, strict=True):
@@ -170,7 +172,7 @@ def _doubtful(
     pipeline: Pipeline, inputs: dict[Path, float | None], count: int, batch: Batch[Sheet]
 ) -> Sheets:
     threshold, found = pipeline.manifest.decision.threshold, {}
-    for image, mpp in bar("Searching", items=inputs.items()):
+    for image, mpp in show_progress("Searching", items=inputs.items()):
         try:
             with open_raster(image, mpp) as raster:
                 whole = FIELD.admits(raster) and not raster.pyramid.is_slide

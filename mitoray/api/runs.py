@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mitoray.cluster.placement import lasting
+from mitoray.cluster.placement import require_lasting
 from mitoray.errors import UsageError
 from mitoray.settings import validate
-from mitoray.storage import Paths, reachable
-from mitoray.training.config import Config, merged, read_config_file, with_folders
+from mitoray.storage import Paths, reach_path
+from mitoray.training.config import Config, add_folders, merge_settings, read_config_file
 from mitoray.training.history import Status, StoredModel, list_models, read_status, roll_back
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
@@ -32,12 +32,12 @@ def train(
 ) -> Status:
     """Trains a model into the run folder `out`, or resumes it. `set` takes dotted keys."""
     run = Run(out)
-    lasting(run.folder)
+    require_lasting(run.folder)
     run.check_writable()
-    flags = _given({"preset": preset, "seed": seed, "mpp": mpp})
-    values = read_config_file(reachable(config)) if config else {}
-    values = merged(values, set or {}, flags, _search_flags(searcher, classifier, trials))
-    plan = make_plan(with_folders(with_folders(values, "data", data), "test", test))
+    flags = _drop_unset({"preset": preset, "seed": seed, "mpp": mpp})
+    values = read_config_file(reach_path(config)) if config else {}
+    values = merge_settings(values, set or {}, flags, _search_flags(searcher, classifier, trials))
+    plan = make_plan(add_folders(add_folders(values, "data", data), "test", test))
     from mitoray.training.flow import train_run  # after the checks: it is slow to import
 
     train_run(run, plan, address, device)
@@ -55,14 +55,14 @@ def tune(
     device: str | None = None,
 ) -> Status:
     """Runs `trials` more trials from the run's cache, and replaces the bundle if they beat it."""
-    folder, changes = Run(run), merged({}, set or {})
-    lasting(folder.folder)
+    folder, changes = Run(run), merge_settings({}, set or {})
+    require_lasting(folder.folder)
     # Resources were asked of the cluster that trained the run, which need not be this one.
     stored = folder.record().config
     values = stored.model_dump(exclude={"resources"})
     if values["search"]["name"] == "none":
         del values["search"]["name"]
-    values = merged(values, changes, _search_flags(searcher, classifier, trials))
+    values = merge_settings(values, changes, _search_flags(searcher, classifier, trials))
     settings = validate(Config, values, "Configuration")
     if changes.keys() - {"search", "resources"} or settings.search.folds != stored.search.folds:
         raise UsageError(
@@ -100,8 +100,10 @@ def rollback(run: str | Path, model: str | None = None) -> Status:
 def _search_flags(
     searcher: str | None, classifier: str | None, trials: int | None
 ) -> dict[str, Any]:
-    return _given({"search.name": searcher, "classifier.name": classifier, "search.trials": trials})
+    return _drop_unset(
+        {"search.name": searcher, "classifier.name": classifier, "search.trials": trials}
+    )
 
 
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
+def _drop_unset(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}

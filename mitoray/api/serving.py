@@ -13,7 +13,7 @@ from mitoray.cluster.connection import is_ray_running
 from mitoray.cluster.workers import Workers
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.bundle import open_bundle
-from mitoray.progress import notice
+from mitoray.progress import log
 from mitoray.serving.guard import TOKEN_VARIABLE
 from mitoray.storage import as_path
 
@@ -39,7 +39,7 @@ def service(
         elif address:  # its replicas can do without a free CPU
             workers.check_nodes()
         workers.announce_device()
-        notice("Starting the service.")
+        log.info("Starting the service.")
         workers.connect()
         import ray
 
@@ -52,7 +52,7 @@ def service(
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())
         try:
             url = stack.enter_context(
-                application.hosted(app, host, port, partial(_free_port, host, port))
+                application.host_app(app, host, port, partial(_free_port, host, port))
             )
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
@@ -70,7 +70,7 @@ def serve(
     """Serves `model` until the process is interrupted. Prints the URL once it answers."""
     with service(model, host, port, address, device) as url:
         print(url, flush=True)
-        notice(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
+        log.info(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
         while True:
             time.sleep(3600)
 

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch.nn import functional
 
 from mitoray.classifiers.kinds import DBNParameters, Parameters
-from mitoray.classifiers.linear import Arrays, class_logits, scaling, standardised
+from mitoray.classifiers.linear import Arrays, class_logits, fit_scaling, standardise
 from mitoray.progress import CurveRecorder
 
 
@@ -54,7 +54,7 @@ class RBM:
         )
 
     def learn(self, data: torch.Tensor, rate: float, generator: torch.Generator) -> None:
-        """One step of one-step contrastive divergence."""
+        """Takes one step of one-step contrastive divergence."""
         parts = self.weights, self.visible_bias, self.hidden_bias
         for part, change in zip(parts, self.gradient(data, generator), strict=True):
             part.add_(change, alpha=rate)
@@ -125,18 +125,18 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, targets = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y holds one class. A classifier needs at least two.")
-        return self.fit_prepared(*_prepared(X, self.device), targets, np.ones(len(y)))
+        return self.fit_prepared(*_prepare(X, self.device), targets, np.ones(len(y)))
 
     def fit_prepared(
         self, scales: Arrays, inputs: torch.Tensor, targets: np.ndarray, row_weights: np.ndarray
     ) -> Self:
-        """On standardised rows that are on the device already, with classes numbered from 0."""
+        """Fits to standardised rows that are on the device, with classes numbered from 0."""
         seed = int(check_random_state(self.random_state).randint(2**31))
         generator = torch.Generator(self.device).manual_seed(seed)
         self.arrays_ = dict(scales)
         layers = [(rbm.weights, rbm.hidden_bias) for rbm in self._pretrain(inputs, generator)]
         prior = torch.tensor(np.log(np.bincount(targets, row_weights) / len(targets))).to(inputs)
-        layers.append((self._small(len(layers[-1][1]), len(prior), generator), prior))
+        layers.append((self._initialise_weights(len(layers[-1][1]), len(prior), generator), prior))
         answers = torch.tensor(targets, device=self.device), torch.tensor(row_weights).to(inputs)
         self._backpropagate(layers, inputs, *answers, generator)
         for index, (weights, bias) in enumerate(layers):
@@ -153,7 +153,9 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         likeliest = self.predict_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[likeliest])
 
-    def _small(self, rows: int, columns: int, generator: torch.Generator) -> torch.Tensor:
+    def _initialise_weights(
+        self, rows: int, columns: int, generator: torch.Generator
+    ) -> torch.Tensor:
         return torch.randn(rows, columns, generator=generator, device=self.device) / rows**0.5
 
     def _epoch(self, count: int, generator: torch.Generator) -> list[torch.Tensor]:
@@ -166,7 +168,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
     def _pretrain(self, visible: torch.Tensor, generator: torch.Generator) -> Iterator[RBM]:
         for layer in range(self.depth):
             below, units = visible.shape[1], max(2, round(self.width * self.taper**layer))
-            weights = self._small(below, units, generator)
+            weights = self._initialise_weights(below, units, generator)
             rbm = RBM(weights, visible.new_zeros(below), visible.new_zeros(units), layer == 0)
             for _ in range(self.pretrain_epochs):
                 for batch in self._epoch(len(visible), generator):
@@ -206,14 +208,16 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
             self.history_.append(torch.stack(figures).mean(dim=0).tolist())
 
 
-def _prepared(features: np.ndarray, device: str) -> tuple[Arrays, torch.Tensor]:
-    scales = scaling(features)
-    return scales, torch.from_numpy(standardised(scales, features)).to(device)
+def _prepare(features: np.ndarray, device: str) -> tuple[Arrays, torch.Tensor]:
+    scales = fit_scaling(features)
+    return scales, torch.from_numpy(standardise(scales, features)).to(device)
 
 
 class DBNLearner:
+    """Holds standardised rows on the device, for many fits."""
+
     def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
-        self.rows, self.targets = _prepared(features, device), labels.astype(np.int64)
+        self.rows, self.targets = _prepare(features, device), labels.astype(np.int64)
         self.device = device
         torch.set_num_threads(threads)
 

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from pydantic import Field
 
-from mitoray.classifiers.linear import LinearLearner, layer_scorer, linear_scorer
+from mitoray.classifiers.linear import LinearLearner, load_dbn_scorer, load_linear_scorer
 from mitoray.progress import CurveRecorder
 from mitoray.settings import Settings
 
@@ -20,7 +20,7 @@ SHARDS = 6
 
 @dataclass(frozen=True)
 class Range:
-    """Both ends are included. Whole ends make a range of whole numbers."""
+    """A range to search. Both ends are included, and whole ends make it one of whole numbers."""
 
     low: float
     high: float
@@ -106,13 +106,13 @@ class Learner(Protocol):
         seed: int,
         curve: CurveRecorder | None = None,
     ) -> bytes:
-        """The fitted model, as the content of its file."""
+        """Fits the classifier, and returns the content of its file."""
 
 
-def learner(
+def make_learner(
     kind: MemberKind, rows: Callable[[], np.ndarray], labels: np.ndarray, device: str, threads: int
 ) -> Learner:
-    """`rows` gives the features, so that no learner need keep a copy beside its own form."""
+    """Prepares rows for fitting. `rows` returns the features, so that no learner keeps a copy."""
     if kind == "xgboost":
         from mitoray.classifiers.trees import TreeLearner
 
@@ -125,8 +125,9 @@ def learner(
 
 
 def load_scorer(kind: MemberKind, model: bytes, threads: int) -> Scorer:
+    """Loads a fitted classifier as a function from features to logits."""
     if kind == "xgboost":
-        from mitoray.classifiers.trees import tree_scorer
+        from mitoray.classifiers.trees import load_tree_scorer
 
-        return tree_scorer(model, threads)
-    return (linear_scorer if kind == "linear" else layer_scorer)(model)
+        return load_tree_scorer(model, threads)
+    return (load_linear_scorer if kind == "linear" else load_dbn_scorer)(model)

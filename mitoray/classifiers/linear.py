@@ -16,38 +16,45 @@ CLIP = 6.0
 """Standardised inputs stop here: a channel that was nearly constant in training can be far off."""
 
 
-def scaling(features: np.ndarray) -> Arrays:
+def fit_scaling(features: np.ndarray) -> Arrays:
+    """Returns each column's `mean` and `scale`."""
     spread = features.std(axis=0)
     return {"mean": features.mean(axis=0), "scale": np.where(spread > 1e-6, spread, 1)}
 
 
-def standardised(arrays: Arrays, features: np.ndarray) -> np.ndarray:
+def standardise(arrays: Arrays, features: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip((features - arrays["mean"]) / arrays["scale"], -CLIP, CLIP))
 
 
 def class_logits(arrays: Arrays, features: np.ndarray) -> np.ndarray:
-    x = standardised(arrays, features)
+    """Runs a fitted DBN's layers on features."""
+    x = standardise(arrays, features)
     for layer in range(len(arrays) // 2 - 1):
         x = (sigmoid(x) if layer else x) @ arrays[f"weights{layer}"] + arrays[f"bias{layer}"]
     return x
 
 
-def layer_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
+def load_dbn_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
     arrays = safetensors.numpy.load(model)
     return lambda features: np.diff(class_logits(arrays, features), axis=1)[:, 0]
 
 
-def roots(features: np.ndarray) -> np.ndarray:
-    """Activations have long tails."""
+def signed_sqrt(features: np.ndarray) -> np.ndarray:
+    """Takes the signed square root, which shortens the long tails of activations."""
     return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
 
 
 class LinearLearner:
+    """A strongly penalised logistic regression.
+
+    With a few hundred mitoses it errs elsewhere than trees and networks do, so it blends well.
+    """
+
     def __init__(self, features: np.ndarray, labels: np.ndarray, threads: int) -> None:
-        rows = roots(features)
+        rows = signed_sqrt(features)
         self.threads = threads
-        self.arrays, self.labels = scaling(rows), labels
-        self.inputs = standardised(self.arrays, rows)
+        self.arrays, self.labels = fit_scaling(rows), labels
+        self.inputs = standardise(self.arrays, rows)
 
     def fit(
         self,
@@ -66,12 +73,12 @@ class LinearLearner:
         return safetensors.numpy.save(self.arrays | fitted)
 
 
-def linear_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
+def load_linear_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
     arrays = safetensors.numpy.load(model)
 
     def score(rows: np.ndarray) -> np.ndarray:
         # `@` would wake BLAS's threads, which then spin on the networks' cores.
-        products = np.einsum("rc,c", standardised(arrays, roots(rows)), arrays["weights"])
+        products = np.einsum("rc,c", standardise(arrays, signed_sqrt(rows)), arrays["weights"])
         return np.asarray(products + arrays["bias"])
 
     return score

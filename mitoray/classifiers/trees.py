@@ -21,7 +21,8 @@ NARROWEST_SHARD = 32
 class TreeLearner:
     """Boosts on shards of the columns in turn, when a tree may see no more than a shard's worth.
 
-    XGBoost builds histograms of every column, however few `colsample_bytree` lets a tree use.
+    `xgboost.train` builds histograms of every column, however few `colsample_bytree` lets a tree
+    use, and so takes four times as long on pooled features.
     """
 
     def __init__(
@@ -44,18 +45,21 @@ class TreeLearner:
         sharded = chosen["colsample_bytree"] * SHARDS <= 1 and width >= SHARDS * NARROWEST_SHARD
         shards = self._shards(SHARDS if sharded else 1)
         chosen["colsample_bytree"] *= len(shards)
-        chosen["base_score"] = prior = float(np.average(self.labels, weights=weights))
+        chosen["base_score"] = base_rate = float(np.average(self.labels, weights=weights))
         boosters = [
             xgboost.Booster(chosen | {"seed": seed + index}, [shard])
             for index, shard in enumerate(shards[:trees])
         ]
-        start = np.full(len(self.labels), np.log(prior / (1 - prior)), np.float32)
+        start = np.full(len(self.labels), np.log(base_rate / (1 - base_rate)), np.float32)
         logits, own, weights = start.copy(), [start] * len(shards), weights.astype(np.float32)
         for tree in range(trees):
             turn, index = divmod(tree, len(shards))
-            chances = sigmoid(logits)
-            slope, bend = weights * (chances - self.labels), weights * chances * (1 - chances)
-            boosters[index].boost(shards[index], turn, grad=slope, hess=bend)
+            probabilities = sigmoid(logits)
+            gradient, hessian = (
+                weights * (probabilities - self.labels),
+                weights * probabilities * (1 - probabilities),
+            )
+            boosters[index].boost(shards[index], turn, grad=gradient, hess=hessian)
             logits -= own[index]
             own[index] = boosters[index].predict(
                 shards[index], output_margin=True, validate_features=False
@@ -65,7 +69,7 @@ class TreeLearner:
                 loss = np.mean(np.logaddexp(0, logits) - logits * self.labels)
                 curve.add(float(loss), float(np.mean((logits > 0) == self.labels)))
         _check_device(boosters[0], self.fixed["device"])
-        return _joined(boosters, len(shards), width)
+        return _join(boosters, len(shards), width)
 
     def _shards(self, count: int) -> list[xgboost.QuantileDMatrix]:
         if count not in self.quantised:
@@ -79,7 +83,7 @@ class TreeLearner:
 
 
 def _check_device(booster: xgboost.Booster, wanted: object) -> None:
-    """XGBoost moves to the CPU with no more than a warning."""
+    """Raises if XGBoost has moved to the CPU, which it does with no more than a warning."""
     used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
     if wanted == "cuda" and not used.startswith("cuda"):
         raise DeviceError(
@@ -88,8 +92,8 @@ def _check_device(booster: xgboost.Booster, wanted: object) -> None:
         )
 
 
-def _joined(boosters: Sequence[xgboost.Booster], shards: int, width: int) -> bytes:
-    """One ordinary model over all the columns, by way of XGBoost's JSON schema."""
+def _join(boosters: Sequence[xgboost.Booster], shards: int, width: int) -> bytes:
+    """Joins the shards' boosters into one ordinary model, by way of XGBoost's JSON schema."""
     trees: list[dict[str, Any]] = []
     for first, booster in enumerate(boosters):
         document = json.loads(booster.save_raw("json"))
@@ -106,6 +110,6 @@ def _joined(boosters: Sequence[xgboost.Booster], shards: int, width: int) -> byt
     return bytes(whole.save_raw("ubj"))
 
 
-def tree_scorer(model: bytes, threads: int) -> Callable[[np.ndarray], np.ndarray]:
+def load_tree_scorer(model: bytes, threads: int) -> Callable[[np.ndarray], np.ndarray]:
     booster = xgboost.Booster({"nthread": threads}, model_file=bytearray(model))
     return lambda features: np.asarray(booster.inplace_predict(features, predict_type="margin"))

@@ -80,7 +80,7 @@ def status(run: Status) -> str:
 
 
 def models(stored: list[StoredModel]) -> str:
-    """A table, in which a star marks the run's bundle."""
+    """Formats a table of models, in which a star marks the run's bundle."""
     from mitoray.evaluation.scores import NAMES
 
     lines = [f"  {'Model':<14}{'Made (UTC)':<18}{'By':<7}{'Search':<8}{'Classifiers':<22}Held out"]

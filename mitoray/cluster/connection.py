@@ -20,7 +20,7 @@ from mitoray.device import cpu_count
 
 
 @contextmanager
-def signals_deferred() -> Iterator[list[int]]:
+def defer_signals() -> Iterator[list[int]]:
     """Collects stop signals, and delivers the first when the block ends.
 
     It also undoes what the block does to their handlers.
@@ -42,7 +42,7 @@ def signals_deferred() -> Iterator[list[int]]:
 
 
 @contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
+def set_environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -56,11 +56,11 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def is_embedded() -> bool:
-    """Whether this process belongs to a Ray that `embedded_ray` started."""
+    """Whether this process belongs to a Ray that `start_embedded_ray` started."""
     return "MITORAY_EMBEDDED" in os.environ
 
 
-def come_home() -> None:
+def restore_home() -> None:
     """Gives a worker of the embedded Ray the user's home back, where storage credentials lie."""
     if is_embedded():
         os.environ["HOME"] = os.environ["USERPROFILE"] = os.environ["MITORAY_EMBEDDED"]
@@ -72,7 +72,7 @@ def is_ray_running() -> bool:
 
 
 @contextmanager
-def embedded_ray(gpus: int = 0) -> Iterator[None]:
+def start_embedded_ray(gpus: int = 0) -> Iterator[None]:
     """Runs Ray for the block, with this process's CPUs and so many GPUs."""
     private = {
         "MITORAY_EMBEDDED": str(Path.home()),
@@ -89,14 +89,14 @@ def embedded_ray(gpus: int = 0) -> Iterator[None]:
         tempfile.TemporaryDirectory(
             prefix="mitoray-", dir=short, ignore_cleanup_errors=True
         ) as home,
-        environment(private),
-        _running(Path(home), gpus),
+        set_environment(private),
+        _run_ray(Path(home), gpus),
     ):
         yield
 
 
 @contextmanager
-def _running(home: Path, gpus: int) -> Iterator[None]:
+def _run_ray(home: Path, gpus: int) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader
@@ -115,7 +115,7 @@ def _running(home: Path, gpus: int) -> Iterator[None]:
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] = set()
     try:
-        with environment(daemons_home), signals_deferred():
+        with set_environment(daemons_home), defer_signals():
             try:
                 ray.init(
                     address="local",
@@ -128,10 +128,10 @@ def _running(home: Path, gpus: int) -> Iterator[None]:
                 )
             finally:
                 daemons = set(psutil.Process().children()) - others
-        with _watched(home, daemons):
+        with _watch(home, daemons):
             yield
     finally:
-        with signals_deferred():
+        with defer_signals():
             started = _with_descendants(daemons)
             ray.shutdown()
             watchdog.end(started)  # workers outlive the shutdown for as long as they compute
@@ -140,7 +140,7 @@ def _running(home: Path, gpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def _watched(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
+def _watch(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
     pids = [str(process.pid) for process in _with_descendants(daemons)]
     command = [sys.executable, "-P", watchdog.__file__, str(home), *pids]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:

@@ -19,10 +19,10 @@ from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.exceptions import RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mitoray.cluster.connection import signals_deferred
-from mitoray.cluster.placement import Capacity, Node, code_key, wrong_version
+from mitoray.cluster.connection import defer_signals
+from mitoray.cluster.placement import Capacity, Node, code_key, version_error
 from mitoray.errors import MitorayError, UsageError
-from mitoray.progress import notice
+from mitoray.progress import log
 
 HEAD = "node:__internal_head__"
 UNKNOWN_LIMIT = 64
@@ -55,11 +55,11 @@ def _read_monitor_config() -> Counter[Node] | None:
             if "--autoscaling-config" not in flags:
                 return Counter()
             path = Path(process.info["cwd"] or "", Path(flags["--autoscaling-config"]).expanduser())
-            return node_types_of(yaml.safe_load(path.read_bytes()))
+            return read_node_types(yaml.safe_load(path.read_bytes()))
     return None
 
 
-def node_types_of(config: dict[str, Any]) -> Counter[Node] | None:
+def read_node_types(config: dict[str, Any]) -> Counter[Node] | None:
     """Reads a cluster launcher's configuration. Returns None if it omits a node's resources."""
     types = Counter[Node]()
     for name, kind in config["available_node_types"].items():
@@ -74,7 +74,7 @@ def node_types_of(config: dict[str, Any]) -> Counter[Node] | None:
 def read_capacity(node_types: Counter[Node]) -> Capacity:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     workers = Counter(Node.of(n["Resources"]) for n in nodes if HEAD not in n["Resources"])
-    held, holders = _held_by_services()
+    held, holders = _read_service_reservations()
     alive = [
         Node.of(
             {name: total - held[node["NodeID"]][name] for name, total in node["Resources"].items()}
@@ -84,7 +84,7 @@ def read_capacity(node_types: Counter[Node]) -> Capacity:
     return Capacity(alive, list((node_types - workers).elements()), holders)
 
 
-def _held_by_services() -> tuple[defaultdict[str, Counter[str]], list[str]]:
+def _read_service_reservations() -> tuple[defaultdict[str, Counter[str]], list[str]]:
     """Returns what detached actors, such as Serve's replicas, hold of each node, and their names.
 
     Unlike a job's workers they never end, so a request that counted on their share would wait for
@@ -104,7 +104,7 @@ def ensure_node(cpus: int, gpus: float) -> None:
     """Waits until a node with room for such a worker is up. Asking makes the autoscaler act."""
     if read_capacity(Counter()).room(cpus, gpus):
         return
-    notice(f"Waiting for the cluster to start a node with {cpus} CPUs and {gpus:g} GPUs.")
+    log.info(f"Waiting for the cluster to start a node with {cpus} CPUs and {gpus:g} GPUs.")
     ray.get(ray.remote(num_cpus=cpus, num_gpus=gpus)(lambda: None).remote())
 
 
@@ -113,8 +113,8 @@ _ON_A_NODE = "Run mitoray on one of the cluster's nodes, or send it there with '
 
 
 @contextmanager
-def joined(address: str) -> Iterator[None]:
-    """A Ray that the caller has already joined is used as it is."""
+def join_cluster(address: str) -> Iterator[None]:
+    """Joins a cluster for the block. A Ray that the caller has joined is used as it is."""
     if ray.is_initialized():
         if address not in ("auto", own := ray.get_runtime_context().gcs_address):
             raise UsageError(f"{address}: this program has joined Ray at {own}. Leave that first.")
@@ -122,11 +122,11 @@ def joined(address: str) -> Iterator[None]:
         return
     # Otherwise Ray replaces a loopback address by the machine's outer one.
     cluster_mode = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER &= address == "auto" or _knock(address) != "127.0.0.1"
+    ray_constants.ENABLE_RAY_CLUSTER &= address == "auto" or _probe(address) != "127.0.0.1"
     AuthenticationTokenLoader.instance().reset_cache()
     try:
         try:
-            with signals_deferred():
+            with defer_signals():
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RayError, RuntimeError, ValueError) as error:
             raise MitorayError(f"{address}: cannot join Ray ({error}). {_ON_A_NODE}") from error
@@ -136,8 +136,8 @@ def joined(address: str) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
 
 
-def _knock(address: str) -> str:
-    """The IP address that answers. Ray itself would go on trying for minutes."""
+def _probe(address: str) -> str:
+    """Returns the IP address that answers. Ray itself would go on trying for minutes."""
     if "://" in address:
         raise UsageError(f"{address}: give the head's HOST:PORT, or 'auto'. {_ON_A_NODE}")
     try:
@@ -157,15 +157,15 @@ def _size(path: Path) -> int | None:
     return None
 
 
-def _survey(sizes: Mapping[Path, int | None]) -> tuple[str, list[Path]]:
+def _inspect_node(sizes: Mapping[Path, int | None]) -> tuple[str, list[Path]]:
     return code_key(), [path for path, size in sizes.items() if _size(path) != size]
 
 
 def check_nodes(paths: Sequence[Path]) -> None:
-    """Each node that can take a worker must run this mitoray, and see the same files."""
+    """Checks that each node that can take a worker runs this mitoray, and sees the same files."""
     examples = list({path.parent: path for path in paths}.values())
     sizes = {path: _size(path) for path in examples[:: 1 + len(examples) // FOLDERS_CHECKED]}
-    survey, own_code = ray.remote(num_cpus=0)(_survey), code_key()
+    survey, own_code = ray.remote(num_cpus=0)(_inspect_node), code_key()
     asked = [
         (
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
@@ -184,7 +184,7 @@ def check_nodes(paths: Sequence[Path]) -> None:
         except RayError as error:
             code, unseen = str(error).strip().splitlines()[-1], []
         if code != own_code:
-            raise wrong_version(name, code)
+            raise version_error(name, code)
         if unseen:
             raise UsageError(
                 f"{unseen[0]}: is not visible to the cluster's node {name}. Put the data on a disk"

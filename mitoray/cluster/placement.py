@@ -9,15 +9,15 @@ from pathlib import Path
 
 from pydantic import Field
 
-from mitoray.cluster.connection import come_home
+from mitoray.cluster.connection import restore_home
 from mitoray.device import require_gpu, reserve_cpus
 from mitoray.errors import UsageError
 from mitoray.settings import Settings
-from mitoray.storage import key_of
+from mitoray.storage import compute_key
 
 
 class Resources(Settings):
-    """Whatever is left open is fitted to the cluster."""
+    """What each worker asks of the cluster. Whatever is left open is fitted to the cluster."""
 
     workers: int | None = Field(None, ge=1)
     cpus: int | None = Field(None, ge=1)
@@ -30,12 +30,12 @@ GPU_SHARES = (1.0, 0.5, 0.3333, 0.25)
 
 @cache
 def code_key() -> str:
-    """Tells this copy of mitoray's source from any other."""
+    """Returns a hash that tells this copy of mitoray's source from any other."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return key_of([file.read_text(encoding="utf-8") for file in files])
+    return compute_key([file.read_text(encoding="utf-8") for file in files])
 
 
-def wrong_version(node: str, answer: str) -> UsageError:
+def version_error(node: str, answer: str) -> UsageError:
     return UsageError(
         f"The node {node} lacks this version of mitoray (it answered: {answer}). Install it"
         " on every node, or submit a job with a runtime environment from jobs/."
@@ -56,9 +56,9 @@ class Placement:
         import cv2
         from threadpoolctl import threadpool_limits
 
-        come_home()
+        restore_home()
         if code_key() != self.code:
-            raise wrong_version(socket.gethostname(), code_key())
+            raise version_error(socket.gethostname(), code_key())
         if self.gpus:
             require_gpu(f"Ray reserved a GPU on the node {socket.gethostname()}")
         reserve_cpus(self.cpus)
@@ -68,7 +68,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Node:
-    """`gpus` is fractional where a service holds part of one."""
+    """What a node can give. `gpus` is fractional where a service holds part of one."""
 
     cpus: int
     gpus: float
@@ -78,11 +78,12 @@ class Node:
         return cls(int(resources.get("CPU", 0) + 1e-6), round(resources.get("GPU", 0), 4))
 
     def gpu_room(self, share: float) -> int:
-        """How many such shares its GPUs hold. None spans two GPUs."""
+        """Returns how many such shares its GPUs hold. None spans two GPUs."""
         whole, part = divmod(self.gpus, 1)
         return int(whole) * int(1 / share + 1e-6) + int(part / share + 1e-6)
 
     def room(self, cpus: int, gpus: float) -> int:
+        """Returns how many workers of this size it holds."""
         by_cpus = self.cpus // cpus
         return min(by_cpus, self.gpu_room(gpus)) if gpus else by_cpus
 
@@ -105,7 +106,7 @@ class Capacity:
     def place(
         self, wanted: Resources, device: str, jobs: int, useful: int, most_cpus: int
     ) -> Placement:
-        """`useful` workers share the `jobs` well. There are more only if a GPU would stay idle."""
+        """Sizes the workers for `jobs`: `useful` of them, or more if a GPU would stay idle."""
         least_cpus = wanted.cpus or 1
         allowed = [0.0] if device == "cpu" else [wanted.gpus] if wanted.gpus else GPU_SHARES
         shares = [share for share in allowed if self.room(least_cpus, share)]
@@ -151,7 +152,7 @@ class Capacity:
         )
 
 
-def lasting(out: Path) -> Path:
+def require_lasting(out: Path) -> Path:
     """Refuses a place in a job's copy of its working directory, which Ray deletes."""
     if {"runtime_resources", "working_dir_files"} <= set(out.resolve().parts):
         raise UsageError(

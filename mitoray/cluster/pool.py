@@ -10,7 +10,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from mitoray.cluster.placement import Placement
 from mitoray.errors import MitorayError
-from mitoray.progress import notice
+from mitoray.progress import log
 
 ATTEMPTS = 3
 PATIENCE_S = 30
@@ -25,23 +25,23 @@ class _Worker:
         return self.job(item)
 
 
-def waiting_notice(placement: Placement) -> None:
-    notice(
+def report_waiting(placement: Placement) -> None:
+    log.info(
         f"Waiting for a node with {placement.cpus} CPUs and {placement.gpus:g} GPUs free."
         " The cluster is busy, or is still starting one."
     )
 
 
-def pool_map(
+def map_on_actors(
     job: Callable[[Any], Any],
     items: Sequence[Any],
     placement: Placement,
     if_fatal: Callable[[Any, str], Any] | None = None,
 ) -> Generator[Any, None, None]:
-    """Gives the results in order.
+    """Yields `job` of each item, in order.
 
-    An item goes only to a worker that is up, so none waits for a node.
-    Once an item has killed `ATTEMPTS` workers, its result is `if_fatal(item, cause)`.
+    An item goes only to a worker that is up, so none waits for a node, as it would in Ray's
+    `ActorPool`. Once an item has killed `ATTEMPTS` workers, its result is `if_fatal(item, cause)`.
     """
     kind = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_Worker)
     shared, actors = ray.put(job), []
@@ -50,7 +50,7 @@ def pool_map(
     results: dict[int | None, Any] = {}
     deaths: Counter[int | None] = Counter()
 
-    def hire() -> None:
+    def start_worker() -> None:
         actors.append(kind.remote())
         open_calls[actors[-1].start.remote(shared, placement)] = actors[-1], None
 
@@ -79,15 +79,15 @@ def pool_map(
         except (RayActorError, OutOfMemoryError) as error:
             ray.kill(actor)  # one that is only unreachable would keep its share
             note_death(index, error)
-            hire()
+            start_worker()
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, MitorayError) else error from None
 
     try:
         for _ in range(placement.workers):
-            hire()
+            start_worker()
         if not ray.wait(list(open_calls), timeout=PATIENCE_S, fetch_local=False)[0]:
-            waiting_notice(placement)
+            report_waiting(placement)
         for wanted in range(len(items)):
             while wanted not in results:
                 collect(ray.wait(list(open_calls))[0][0])

@@ -12,7 +12,7 @@ import psutil
 
 
 def end(processes: Iterable[psutil.Process]) -> None:
-    """psutil checks that each is still the process that it was, and not a new one with its id."""
+    """Kills processes. psutil checks that each id still belongs to the same one."""
     processes = list(processes)
     for process in processes:
         with suppress(psutil.NoSuchProcess):

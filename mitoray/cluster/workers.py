@@ -9,17 +9,23 @@ from operator import call
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mitoray.cluster.connection import embedded_ray, is_ray_running
+from mitoray.cluster.connection import is_ray_running, start_embedded_ray
 from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement, Resources
-from mitoray.device import announce_device, check_device_name, choose_device, gpu_count, in_threads
-from mitoray.progress import bar, notice
+from mitoray.device import (
+    announce_device,
+    check_device_name,
+    choose_device,
+    gpu_count,
+    map_in_threads,
+)
+from mitoray.progress import log, show_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class Workers(ExitStack):
-    """Stages run on Ray when there is a cluster, or when this machine has GPUs to share out.
+    """Runs jobs: on Ray if there is a cluster or several GPUs, and else in this process.
 
     A worker gets all that it needs with its job, and answers through Ray. Only images are read
     where it runs. `device` is the user's choice, and overrules `resources.gpus`.
@@ -77,7 +83,7 @@ class Workers(ExitStack):
 
     def announce_device(self) -> None:
         if self.address:
-            notice(f"Device: {self.device}, on the cluster's workers.")
+            log.info(f"Device: {self.device}, on the cluster's workers.")
         else:
             announce_device(self.device)
 
@@ -86,11 +92,11 @@ class Workers(ExitStack):
         if self._connected:
             return
         if self.address:
-            from mitoray.cluster.nodes import joined
+            from mitoray.cluster.nodes import join_cluster
 
-            self.enter_context(joined(self.address))
+            self.enter_context(join_cluster(self.address))
         elif not self._callers_ray:
-            self.enter_context(embedded_ray(gpu_count(self.device)))
+            self.enter_context(start_embedded_ray(gpu_count(self.device)))
         self._connected = True
 
     def capacity(self) -> Capacity:
@@ -110,7 +116,7 @@ class Workers(ExitStack):
         worth: int = 16,
         if_fatal: Callable[[Item, str], Result] | None = None,
     ) -> Iterator[Result]:
-        """Gives the results in order. A worker keeps `job`, and is started for every `worth` items.
+        """Yields `job` of each item, in order. A worker is started for every `worth` items.
 
         An item that keeps killing its worker stops the work, unless `if_fatal` gives its result.
         """
@@ -121,13 +127,13 @@ class Workers(ExitStack):
             results = _map_on_ray(job, items, placement, if_fatal)
         else:
             results = _map_here(job, items, self.device, threaded=worth > 1)
-        return iter(bar(label, len(items), self.enter_context(closing(results))))
+        return iter(show_progress(label, len(items), self.enter_context(closing(results))))
 
     def call(self, label: str, job: Callable[[], Result]) -> Result:
-        """One long job, on a whole GPU if there is one."""
+        """Runs one long job, on a whole GPU if there is one."""
         if not self.on_ray:
             return job()
-        notice(f"{label} on a worker.")
+        log.info(f"{label} on a worker.")
         (result,) = _map_on_ray(call, [job], self.place(1, 1, most_cpus=8))
         return result
 
@@ -147,13 +153,13 @@ class Workers(ExitStack):
 
 
 def _map_on_ray(*arguments: Any) -> Generator[Any, None, None]:
-    from mitoray.cluster.pool import pool_map
+    from mitoray.cluster.pool import map_on_actors
 
-    return pool_map(*arguments)
+    return map_on_actors(*arguments)
 
 
 def _map_here(
     job: Callable[[Any], Any], items: Sequence[Any], device: str, threaded: bool
 ) -> Generator[Any, None, None]:
     yield job(items[0])  # alone, since it opens the networks
-    yield from in_threads(job, items[1:], device) if threaded else map(job, items[1:])
+    yield from map_in_threads(job, items[1:], device) if threaded else map(job, items[1:])

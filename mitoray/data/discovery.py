@@ -11,17 +11,17 @@ import numpy as np
 import shapely
 
 from mitoray.data.samples import Dataset, Sample, content_key, own_case
-from mitoray.device import in_threads
+from mitoray.device import map_in_threads
 from mitoray.errors import MitorayError, UsageError
 from mitoray.geometry import as_points
 from mitoray.io.annotations import AnnotatedFolder
 from mitoray.io.folders import Folder, find_files, is_settings_file, subfolders
 from mitoray.io.images import MAX_PATCH_UM, FolderMpp, Raster, check_mpp, check_patch_size
-from mitoray.io.marks import Annotation, Mark, Vocabulary, meaning
+from mitoray.io.marks import Annotation, Mark, Vocabulary, canonicalise_labels
 from mitoray.io.reading import FIELD, open_raster
-from mitoray.io.regions import Region, fields_of, polygons_of
-from mitoray.progress import bar, notice
-from mitoray.storage import reachable
+from mitoray.io.regions import Region, cut_regions, list_polygons
+from mitoray.progress import log, show_progress
+from mitoray.storage import reach_path
 
 SIZE_SLACK_PX = 2  # converters state sizes that are a pixel off
 UNCLASSIFIED = "unclassified"
@@ -39,7 +39,7 @@ class Field:
         points_um = as_points([(mark.x_px, mark.y_px) for mark in self.marks]) * mpp
         positive = np.array([vocabulary.is_positive(mark.label) for mark in self.marks], bool)
         drawn = (m for m, wanted in zip(self.marks, positive, strict=True) if wanted)
-        parts = (part for mark in drawn if mark.is_outline for part in polygons_of(mark.shape))
+        parts = (part for mark in drawn if mark.is_outline for part in list_polygons(mark.shape))
         rings = (shapely.get_coordinates(part.exterior.simplify(0.25 / mpp)) for part in parts)
         return {
             "mitoses_um": points_um[positive],
@@ -48,7 +48,7 @@ class Field:
         }
 
 
-def settled_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation:
+def settle_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation:
     """Marks without a label are mitoses, unless other cells of their image have one."""
     labels = {mark.label for mark in annotation.marks if not vocabulary.is_region(mark.label)}
     if None not in labels or len(labels) == 1:
@@ -57,13 +57,15 @@ def settled_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation
     return replace(annotation, marks=tuple(marks))
 
 
-def annotated_fields(
+def split_into_fields(
     annotation: Annotation, raster: Raster, image: Path, vocabulary: Vocabulary, complete: bool
 ) -> Iterator[Field]:
     annotation = annotation.in_pixels(raster.size_px, raster.bounds_px[:2])
     marks = list(dict.fromkeys(annotation.marks))
     areas = [mark.shape for mark in marks if vocabulary.is_region(mark.label)]
-    cells = [_drawn_in(mark, raster) for mark in marks if not vocabulary.is_region(mark.label)]
+    cells = [
+        _clamp_to_image(mark, raster) for mark in marks if not vocabulary.is_region(mark.label)
+    ]
     _check_fit(annotation, cells, image, raster)
     if not areas and FIELD.admits(raster) and not raster.pyramid.scanned_px:
         yield Field(cells)
@@ -75,7 +77,7 @@ def annotated_fields(
             " is marked, write 'complete: true' in dataset.yaml."
         )
     whole = shapely.union_all(areas) if areas else shapely.box(*raster.bounds_px)
-    regions = list(fields_of(whole, raster))
+    regions = list(cut_regions(whole, raster))
     if not regions:
         raise MitorayError(
             f"{annotation.source}: its regions cover no part of {image.name}."
@@ -89,10 +91,10 @@ def annotated_fields(
         offset = np.negative(region.box_px[:2])
         yield Field([cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region)
     if free.any():
-        notice(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
+        log.warning(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
 
 
-def _drawn_in(mark: Mark, raster: Raster) -> Mark:
+def _clamp_to_image(mark: Mark, raster: Raster) -> Mark:
     """A box around a cell on the edge may have its centre outside, as two of MIDOG++'s do."""
     width, height = raster.size_px
     x, y = min(max(mark.x_px, 0), width), min(max(mark.y_px, 0), height)
@@ -149,13 +151,13 @@ def read_dataset(
                 f" those of {first.root} ({', '.join(first.positive)}). List the folders under"
                 " 'data' in a --config file, with 'positive' and 'negative' where they differ."
             )
-    samples = _without_copies([sample for reader in readers for sample in reader.samples()])
+    samples = _drop_copies([sample for reader in readers for sample in reader.samples()])
     return Dataset(tuple(samples), first.positive)
 
 
 def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
     """One --mpp cannot correct folders that state different resolutions, or only some of them."""
-    stated = {f.path: f.resolved().mpp for f in folders if reachable(f.path).is_dir()}
+    stated = {f.path: f.resolved().mpp for f in folders if reach_path(f.path).is_dir()}
     for path, own in stated.items():
         if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
             raise UsageError(
@@ -164,7 +166,7 @@ def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
             )
 
 
-def _without_copies(samples: list[Sample]) -> list[Sample]:
+def _drop_copies(samples: list[Sample]) -> list[Sample]:
     """A copy of an image would otherwise count twice, or sit on both sides of a split."""
     unique: dict[str, Sample] = {}
     for sample in samples:
@@ -174,7 +176,7 @@ def _without_copies(samples: list[Sample]) -> list[Sample]:
                 f"{sample.path}: is a copy of {first.path} with other labels. Remove one of them."
             )
     if len(unique) < len(samples):
-        notice(f"Left out {len(samples) - len(unique)} exact copies of other images.")
+        log.warning(f"Left out {len(samples) - len(unique)} exact copies of other images.")
     return list(unique.values())
 
 
@@ -206,7 +208,7 @@ class _FolderReader:
                 f"{root}: '{self.vocabulary.contradictions[0]}' is both positive and negative."
                 " Set both lists, with each label in one of them."
             )
-        self.positive = meaning(self.vocabulary.positive)
+        self.positive = canonicalise_labels(self.vocabulary.positive)
 
     def samples(self) -> Iterator[Sample]:
         images, annotations = self.folder.images, {}
@@ -214,7 +216,7 @@ class _FolderReader:
             labels: dict[str | None, Path] = {subfolders(i, self.root)[0]: i.parent for i in images}
         else:
             found = self.folder.annotations().items()
-            annotations = {image: settled_labels(one, self.vocabulary) for image, one in found}
+            annotations = {image: settle_labels(one, self.vocabulary) for image, one in found}
             labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
             images = list(annotations)
         for label, source in labels.items():
@@ -224,8 +226,8 @@ class _FolderReader:
                     f"{source}: the label '{label}' is unknown (found: {listed}). Class those cells"
                     " as mitosis or look-alike, or list it as positive or negative in dataset.yaml."
                 )
-        read = in_threads(lambda path: list(self._samples(path, annotations.get(path))), images)
-        yield from chain.from_iterable(bar("Checking images", len(images), read))
+        read = map_in_threads(lambda path: list(self._samples(path, annotations.get(path))), images)
+        yield from chain.from_iterable(show_progress("Checking images", len(images), read))
 
     def _holds_patches(self) -> bool:
         folders = [subfolders(image, self.root) for image in self.folder.images]
@@ -238,7 +240,7 @@ class _FolderReader:
         with open_raster(path, self.mpp) as raster:
             if annotation:
                 complete = bool(self.settings.complete)
-                fields = annotated_fields(annotation, raster, path, self.vocabulary, complete)
+                fields = split_into_fields(annotation, raster, path, self.vocabulary, complete)
             else:
                 check_patch_size(raster.bounds_um[1], path)
                 x, y = (side / 2 for side in raster.size_px)

@@ -13,15 +13,15 @@ from mitoray.errors import MitorayError
 from mitoray.io.images import Image
 from mitoray.io.reading import open_raster
 from mitoray.io.regions import Region
-from mitoray.storage import digest_of, fingerprint_of, key_of
+from mitoray.storage import compute_key, digest_file, fingerprint_file
 
 
 def content_key(path: Path, region: Region | None) -> str:
     """A region's starts as its slide's does, so the regions of a slide are one `own_case`."""
     if region is None:
-        return digest_of(path)
-    slide = fingerprint_of(path)
-    return slide[:8] + key_of(slide, vars(region))[:12]
+        return digest_file(path)
+    slide = fingerprint_file(path)
+    return slide[:8] + compute_key(slide, vars(region))[:12]
 
 
 def own_case(path: Path, digest: str) -> str:
@@ -74,7 +74,7 @@ class Sample:
     def key(self) -> str:
         """Changes with the pixels, the resolution or any mark, and with nothing else."""
         marks = [part.tolist() for part in (self.mitoses_um, self.lookalikes_um, *self.outlines_um)]
-        return key_of(self.digest, self.mpp, marks, self.is_patch)
+        return compute_key(self.digest, self.mpp, marks, self.is_patch)
 
 
 def distinct_names(samples: Sequence[Sample]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from mitoray.data.samples import Sample
 
 
-def balanced_folds(
+def deal_folds(
     groups: Sequence[str], positives: Sequence[int], count: int, seed: int
 ) -> list[set[str]]:
     """Deals groups into at most `count` folds with similar numbers of positives, none without.
@@ -38,10 +38,10 @@ def balanced_folds(
 
 def case_folds(samples: Sequence[Sample], count: int, seed: int) -> list[set[str]]:
     cases, mitoses = [s.case for s in samples], [len(s.mitoses_um) for s in samples]
-    return balanced_folds(cases, mitoses, count, seed)
+    return deal_folds(cases, mitoses, count, seed)
 
 
-def spare_cases(samples: Sequence[Sample], share: float, seed: int) -> set[str]:
+def choose_spare_cases(samples: Sequence[Sample], share: float, seed: int) -> set[str]:
     """Cases with about `share` of the mitoses; none if that would leave no mitosis behind."""
     folds = case_folds(samples, max(2, round(1 / share)), seed)
     return folds[-1] if len(folds) > 1 else set()
@@ -86,7 +86,7 @@ def _deal(samples: Sequence[Sample], unit: Unit, most: int, seed: int) -> list[s
         if not sample.is_patch or len(sample.lookalikes_um)
     }
     for count in range(most, 1, -1):
-        folds = balanced_folds(groups, mitoses, count, seed)
+        folds = deal_folds(groups, mitoses, count, seed)
         if len(folds) > 1 and all(fold & with_negatives for fold in folds):
             return folds
     return []

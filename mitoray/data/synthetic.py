@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image as Pillow
 
 from mitoray.data.transforms import restain
-from mitoray.geometry import thin
+from mitoray.geometry import suppress_non_maxima
 from mitoray.io.folders import Folder
 from mitoray.storage import write_atomically
 
@@ -24,7 +24,7 @@ def is_synthetic(folders: Sequence[Folder]) -> bool:
 def draw_field(
     rng: np.random.Generator, side_px: int, mitoses: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """RGB pixels, and the centres in pixels of the mitoses and of their look-alikes."""
+    """Draws RGB pixels. Also returns the centres, in pixels, of the mitoses and look-alikes."""
 
     def noise(grain_px: float) -> np.ndarray:
         white = rng.standard_normal((side_px, side_px), np.float32)
@@ -32,7 +32,7 @@ def draw_field(
 
     canvas = np.clip(_STROMA + noise(9) * (6, 16, 11), 0, 255).astype(np.uint8)
     spots = rng.uniform(20, side_px - 20, (side_px**2 // 900, 2))
-    centres = spots[thin(spots, rng.random(len(spots)), 46)].round().astype(int)
+    centres = spots[suppress_non_maxima(spots, rng.random(len(spots)), 46)].round().astype(int)
     lookalikes = mitoses + 2
     for index, (x, y) in enumerate(centres.tolist()):
         if index < mitoses:
@@ -60,7 +60,7 @@ def _draw_blob(
 
 
 def _draw_mitosis(canvas: np.ndarray, x: int, y: int, rng: np.random.Generator) -> None:
-    """A ragged plate of chromosomes in pale cytoplasm."""
+    """Draws a ragged plate of chromosomes in pale cytoplasm."""
     _draw_blob(canvas, x, y, rng.uniform(17, 22, 2), (226, 184, 216), rng)
     plate = np.exp(1j * rng.uniform(0, np.pi))
     for _ in range(rng.integers(14, 24)):
@@ -69,7 +69,7 @@ def _draw_mitosis(canvas: np.ndarray, x: int, y: int, rng: np.random.Generator) 
 
 
 def write_fields(folder: Path, cases: Sequence[int], fields: int, side_px: int = 512) -> None:
-    """A subfolder for each case, each with its own staining. A case's number is its seed."""
+    """Writes a subfolder of fields for each case, whose number seeds its tissue and staining."""
     _describe(folder)
     for case in cases:
         rng = np.random.default_rng(case)

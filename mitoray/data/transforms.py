@@ -11,7 +11,10 @@ DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
 def restain(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0) -> np.ndarray:
-    """The same tissue with other amounts and hues of each stain, under another lamp."""
+    """Returns the tissue with other amounts and hues of each stain, under another lamp.
+
+    The change is made in optical density, where stains add up.
+    """
     amounts = np.exp(strength * (rng.uniform(-0.3, 0.3, 3) + rng.uniform(-0.2, 0.2)))
     hues = _AXES + strength * rng.normal(0, 0.05, (3, 3))
     lamp = strength * (rng.uniform(-0.03, 0.03, (3, 1)) + rng.uniform(-0.05, 0.05))
@@ -23,35 +26,37 @@ def restain(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0)
 MAX_ZOOM = 1.2
 
 
-def random_turn(rng: np.random.Generator, most_shrunk: float = MAX_ZOOM) -> np.ndarray:
-    """A 2 x 2 matrix that rotates, zooms a little, and mirrors half the time."""
+def draw_affine(rng: np.random.Generator, most_shrunk: float = MAX_ZOOM) -> np.ndarray:
+    """Draws a 2 x 2 matrix that rotates, zooms a little, and mirrors half the time."""
     angle = rng.uniform(0, 2 * np.pi)
     cos, sin, mirror = np.cos(angle), np.sin(angle), rng.choice((-1, 1))
     zoom = np.exp(rng.uniform(-np.log(MAX_ZOOM), np.log(most_shrunk)))
     return zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
 
 
-def warp(pixels: np.ndarray, centre_px: np.ndarray, turn: np.ndarray, side_px: int) -> np.ndarray:
-    """The square whose point p, counted from its middle, shows `centre_px + turn @ p`."""
+def warp(pixels: np.ndarray, centre_px: np.ndarray, affine: np.ndarray, side_px: int) -> np.ndarray:
+    """Cuts the square whose point p, counted from its middle, shows `centre_px + affine @ p`."""
     # OpenCV counts from the middle of the first pixel, we from its corner.
-    origin = centre_px - 0.5 + turn @ np.full(2, 0.5 - side_px / 2)
+    origin = centre_px - 0.5 + affine @ np.full(2, 0.5 - side_px / 2)
     return cv2.warpAffine(
         pixels,
-        np.column_stack([turn, origin]),
+        np.column_stack([affine, origin]),
         (side_px, side_px),
         flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP,
         borderMode=cv2.BORDER_REFLECT,
     )
 
 
-def vary_look(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0) -> np.ndarray:
-    """Another staining and, at times, another focus."""
+def vary_appearance(
+    pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0
+) -> np.ndarray:
+    """Restains the pixels at random and, at times, blurs them."""
     if rng.random() < 0.25:
         pixels = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(0.3, 0.8))
     return restain(pixels, rng, strength)
 
 
-def oriented(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """One of the eight ways to lay squares down, for pixels of shape (..., side, side, 3)."""
+def orient(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Turns or mirrors squares of shape (..., side, side, 3) in one of eight ways."""
     turned = np.rot90(pixels, (0, 2, 1, 3)[orientation % 4], axes=(-3, -2))
     return np.flip(turned, axis=-2) if orientation % 8 >= 4 else turned

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mitoray.data.samples import Sample
-from mitoray.geometry import match
+from mitoray.geometry import match_points
 from mitoray.numerics import ratio
 
 
@@ -38,7 +38,7 @@ class Outcome:
 def judge(sample: Sample, points_um: np.ndarray, scores: np.ndarray) -> Outcome:
     if sample.is_patch:
         return Outcome(sample, points_um, scores, np.array([len(sample.mitoses_um) - 1]))
-    return Outcome(sample, points_um, scores, match(points_um, scores, sample.mitoses_um))
+    return Outcome(sample, points_um, scores, match_points(points_um, scores, sample.mitoses_um))
 
 
 THRESHOLDS = 0.01, 0.9
@@ -91,7 +91,7 @@ def calibration_error(outcomes: Sequence[Outcome]) -> float:
     return float(ratio(counts @ np.abs(said - found), counts.sum()))
 
 
-def likeliest_best_threshold(chances: np.ndarray, positives: int, measure: str) -> float:
+def choose_threshold(chances: np.ndarray, positives: int, measure: str) -> float:
     """Where calibrated probabilities expect the best score. A few labels would show only noise."""
     if measure == "balanced_accuracy":
         best = chances.mean()

@@ -12,20 +12,20 @@ from mitoray.classifiers.kinds import MemberKind, Parameters
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.familiarity import Home
 from mitoray.models.config import (
-    BackboneShape,
+    BackboneConfig,
     Columns,
     FileName,
     NetworkFiles,
-    RefereeShape,
-    SegmenterShape,
+    SecondStageConfig,
+    SegmenterConfig,
 )
-from mitoray.storage import digest_bytes, key_of, link_or_copy, reachable, write_atomically
+from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path, write_atomically
 
 FORMAT_VERSION = 3
 
 
 class SegmenterPart(BaseModel, frozen=True):
-    shape: SegmenterShape
+    shape: SegmenterConfig
     files: NetworkFiles
     candidate_logit: float
     alone_logit: float  # its own threshold, for the comparison without a classifier
@@ -33,13 +33,13 @@ class SegmenterPart(BaseModel, frozen=True):
 
 
 class RefereePart(BaseModel, frozen=True):
-    shape: RefereeShape
+    shape: SecondStageConfig
     files: NetworkFiles
     weight: float
 
 
 class BackbonePart(BaseModel, frozen=True):
-    shape: BackboneShape
+    shape: BackboneConfig
     files: NetworkFiles
 
 
@@ -93,7 +93,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def model_id(self) -> str:
-        return key_of(self.files, self.decision.model_dump())[:12]
+        return compute_key(self.files, self.decision.model_dump())[:12]
 
 
 MANIFEST = "manifest.json"
@@ -126,7 +126,7 @@ class Bundle:
 
 def open_bundle(model: str | Path) -> Bundle:
     """`model` is a bundle, or a run folder with one."""
-    place = reachable(model)
+    place = reach_path(model)
     for folder in (place, place / "bundle"):
         if (folder / MANIFEST).is_file():
             return Bundle(folder, _read_manifest(folder / MANIFEST))

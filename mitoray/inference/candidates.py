@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from mitoray.geometry import as_points, spans, thin
+from mitoray.geometry import as_points, plan_spans, suppress_non_maxima
 from mitoray.io.images import Image
-from mitoray.models.config import STRIDE_PX, SegmenterShape
+from mitoray.models.config import STRIDE_PX, SegmenterConfig
 from mitoray.models.engines import Runner
 from mitoray.numerics import sigmoid
 
@@ -57,7 +57,7 @@ class Candidates:
 @dataclass(frozen=True)
 class Segmenter:
     run: Runner
-    shape: SegmenterShape
+    shape: SegmenterConfig
     device: str = "cpu"
 
     def logit_map(self, image: Image) -> np.ndarray:
@@ -86,8 +86,8 @@ class Segmenter:
 
     def _tiled(self, pixels: np.ndarray) -> np.ndarray:
         logits = np.empty(np.array(pixels.shape[:2]) // STRIDE_PX, np.float32)
-        for rows in spans(pixels.shape[0], TILE_PX, self.shape.margin_px):
-            for columns in spans(pixels.shape[1], TILE_PX, self.shape.margin_px):
+        for rows in plan_spans(pixels.shape[0], TILE_PX, self.shape.margin_px):
+            for columns in plan_spans(pixels.shape[1], TILE_PX, self.shape.margin_px):
                 tile = self.run(pixels[None, rows.read, columns.read])[0]
                 core = tile[rows.core_in_tile(STRIDE_PX), columns.core_in_tile(STRIDE_PX)]
                 logits[rows.core(STRIDE_PX), columns.core(STRIDE_PX)] = core
@@ -121,7 +121,7 @@ def peaks(logits: np.ndarray, cell_um: float, cut: float) -> Candidates:
     shift = np.column_stack([mass.sum(axis=1) @ steps, mass.sum(axis=2) @ steps])
     cells = np.column_stack([columns, rows]) + 0.5 + shift / mass.sum(axis=(1, 2))[:, None]
     found = Candidates(as_points(cells * cell_um), logits[rows, columns])
-    return found[thin(found.points_um, found.logits, SPACING_UM)]
+    return found[suppress_non_maxima(found.points_um, found.logits, SPACING_UM)]
 
 
 RAYS = np.exp(2j * np.pi * np.arange(16) / 16)

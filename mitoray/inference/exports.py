@@ -63,7 +63,7 @@ def _cells(row: Mapping[str, Any]) -> list[str]:
 
 
 def _as_text(value: Any) -> str:
-    """A spreadsheet would run text that starts as a formula does."""
+    """Formats a cell, and quotes text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip()[:1] in set("=+-@")
     return "" if value is None else "'" * is_formula + str(value)
 
@@ -79,7 +79,7 @@ SUMMARY_NAME = "summary"
 
 
 def file_names(name: str) -> list[str]:
-    """Every file that an image of this name may get. Its JSON is written last."""
+    """Lists every file that an image of this name may get. Its JSON is written last."""
     plain = [f"{name}{suffix}" for suffix in (".csv", ".geojson", OVERVIEW_SUFFIX)]
     return [*plain, f"midog/{name}.json", f"{name}.json"]
 
@@ -107,7 +107,7 @@ def as_csv(result: Detections) -> str:
 
 
 def as_geojson(result: Detections) -> dict[str, Any]:
-    """Counted from the origin, as QuPath counts."""
+    """Returns the outlines and the hotspot, counted from the origin as QuPath counts."""
     features = [
         feature(
             polygon(np.subtract(found.outline, result.origin)),
@@ -126,7 +126,7 @@ def as_geojson(result: Detections) -> dict[str, Any]:
 
 
 def as_midog(result: Detections, rejected: Sequence[Point]) -> dict[str, Any]:
-    """In millimetres. The challenges' average precision needs the rejected candidates too."""
+    """Returns MIDOG's output, in millimetres. Its average precision needs the rejected too."""
     classes: dict[str, Sequence[Point]] = {
         "mitotic figure": result.detections,
         "non-mitotic figure": rejected,

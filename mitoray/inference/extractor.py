@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mitoray.data.transforms import oriented
+from mitoray.data.transforms import orient
 from mitoray.io.images import Image
-from mitoray.models.config import BackboneShape, RefereeShape
+from mitoray.models.config import BackboneConfig, SecondStageConfig
 from mitoray.models.engines import Runner
 
 REJECTED_LOGIT = -2.0
@@ -19,7 +19,7 @@ PATCHES_AT_ONCE = 32
 @dataclass(frozen=True)
 class Referee:
     run: Runner
-    shape: RefereeShape
+    shape: SecondStageConfig
 
     def verdicts(self, patches: np.ndarray, mpp: float) -> np.ndarray:
         """A logit for each patch. Those that the first orientation rejects get no other."""
@@ -29,7 +29,7 @@ class Referee:
         logits = self._logits(patches)
         if (hopeful := logits > REJECTED_LOGIT).any():
             ways = range(1, self.shape.orientations)
-            others = [self._logits(oriented(patches[hopeful], way)) for way in ways]
+            others = [self._logits(orient(patches[hopeful], way)) for way in ways]
             logits[hopeful] = np.mean([logits[hopeful], *others], axis=0)
         return logits
 
@@ -49,7 +49,7 @@ BATCH_PIXELS = 32 * 64 * 64
 @dataclass(frozen=True)
 class Embedder:
     run: Runner
-    shape: BackboneShape
+    shape: BackboneConfig
 
     def patches(self, image: Image, points_um: np.ndarray) -> np.ndarray:
         return image.patches(points_um, self.shape.patch_px, self.shape.mpp)
@@ -61,6 +61,6 @@ class Embedder:
         parts = []
         for start in range(0, len(patches), step):
             batch = patches[start : start + step]
-            features = self.run(np.concatenate([oriented(batch, way) for way in range(count)]))
+            features = self.run(np.concatenate([orient(batch, way) for way in range(count)]))
             parts.append(features.reshape(count, len(batch), -1).mean(axis=0))
         return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)

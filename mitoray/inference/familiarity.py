@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from pydantic import BaseModel
 
-from mitoray.classifiers.linear import roots
+from mitoray.classifiers.linear import signed_sqrt
 from mitoray.data.transforms import DENSITY
 from mitoray.io.images import Image
 
@@ -52,7 +52,7 @@ class Home(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, looks: Sequence[np.ndarray], features: np.ndarray) -> "Home":
-        seen, rows = np.array([look for look in looks if look.any()]), roots(features)
+        seen, rows = np.array([look for look in looks if look.any()]), signed_sqrt(features)
         spread = np.maximum(rows.std(axis=0), 0.2 * rows.std(axis=0).mean() + 1e-4)
         return cls(
             look=_short(seen.mean(axis=0)) if len(seen) else None,
@@ -83,7 +83,7 @@ def offsets(homes: Sequence[Home], features: np.ndarray) -> np.ndarray:
 
     A random projection keeps their lengths, and a slide's worth of them small.
     """
-    result, rows = np.empty((len(features), len(homes), SKETCH), np.float32), roots(features)
+    result, rows = np.empty((len(features), len(homes), SKETCH), np.float32), signed_sqrt(features)
     for index, home in enumerate(homes if len(features) else ()):
         mean, spread = np.array([home.features, home.features_spread], np.float32)
         result[:, index] = np.einsum("rc,cs", (rows - mean) / spread, _projection(len(mean)))

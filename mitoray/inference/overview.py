@@ -20,7 +20,7 @@ INK, SOFT, MARK = "#231c33", "#6b6580", "#00b36b"
 
 
 def draw_overview(raster: Raster, chart: Chart, result: Detections, name: str) -> bytes:
-    """As a JPEG."""
+    """Draws the overview, and returns it as a JPEG."""
     page = Pillow.new("RGB", (WIDTH, HEAD + MAP_SIZE[1] + 3 * GAP), "white")
     pen, spot = ImageDraw.Draw(page), result.hotspot
     facts = f"{result.count} mitoses in {result.tissue_mm2:.1f} sq mm of tissue"
@@ -65,7 +65,7 @@ def _in_hotspot(result: Detections) -> list[Detection]:
 
 
 def _heat_map(chart: Chart, result: Detections) -> tuple[Pillow.Image, float]:
-    """With the density, per mm², that is drawn reddest."""
+    """Draws the heat map. Also returns the density, per mm², that is drawn reddest."""
     scale = float(np.min(np.divide(MAP_SIZE, chart.tissue.shape[::-1])))
     width, height = np.maximum(1, np.multiply(chart.tissue.shape[::-1], scale)).astype(int).tolist()
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC

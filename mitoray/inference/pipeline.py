@@ -26,10 +26,10 @@ from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Se
 from mitoray.inference.scanning import Survey, Surveyor
 from mitoray.io.images import Image, Raster, check_patch_size
 from mitoray.io.reading import FIELD, ImageSource, name_of, open_raster
-from mitoray.models.config import taken
+from mitoray.models.config import select_columns
 from mitoray.models.engines import Runner, open_network
 from mitoray.numerics import sigmoid
-from mitoray.storage import reachable
+from mitoray.storage import reach_path
 
 REJECTED_BY_MEMBERS = -6.0
 """Stands for the members' logit where the referee spares them the work."""
@@ -141,7 +141,7 @@ class Pipeline:
         if roi is not None:
             from mitoray.io.regions import read_roi
 
-            roi = read_roi(reachable(roi), raster)
+            roi = read_roi(reach_path(roi), raster)
         survey = replace(self.surveyor, then=self.judge).survey(raster, roi, label)
         return self.concluded(survey, survey.cells)
 
@@ -192,7 +192,7 @@ class Pipeline:
         manifest, members = self.manifest, self.manifest.members
         logits = np.zeros((len(members), len(segmenter_logits)))
         for own, scorer, member in zip(logits, self.scorers, members, strict=True):
-            own[rows] = scorer(taken(features, member.columns)) if len(features) else 0
+            own[rows] = scorer(select_columns(features, member.columns)) if len(features) else 0
         first, second = (p.weight if p else 0 for p in (manifest.segmenter, manifest.referee))
         shares = [member.share for member in members]
         return fused(list(logits), shares, segmenter_logits, first, verdicts, second)

@@ -22,13 +22,13 @@ from mitoray.inference.exports import (
 )
 from mitoray.inference.results import Detections, Findings
 from mitoray.io.folders import OVERVIEW_SUFFIX
-from mitoray.progress import notice
+from mitoray.progress import log
 from mitoray.storage import (
     as_path,
+    compute_key,
     digest_bytes,
-    exclusive,
     is_remote,
-    key_of,
+    lock_folder,
     make_folder,
     read_if_present,
     read_matching,
@@ -55,11 +55,11 @@ class Receipt(BaseModel):
     row: dict[str, Any]
 
     def wrote(self, file: str, content: bytes) -> bool:
-        """Whether mitoray put this content there, and nobody has changed it."""
+        """Tells whether mitoray put this content there, and nobody has changed it."""
         return digest_bytes(content) in (self.digests.get(file), self.earlier.get(file))
 
     def as_json(self) -> str:
-        """Unlike pydantic's own, this takes a file name that is not valid Unicode."""
+        """Serialises it. Unlike pydantic's own method, this takes a name that is not Unicode."""
         return json.dumps(self.model_dump())
 
 
@@ -69,7 +69,7 @@ class _StoredResult(BaseModel):
 
 
 class Receipts:
-    """A file for each image, so that commands working side by side never write the same one."""
+    """The hidden records of a results folder. Each image has its own, so commands never clash."""
 
     def __init__(self, results: Path) -> None:
         self.results, self.folder = results, results / ".mitoray"
@@ -94,9 +94,9 @@ class Receipts:
         namesakes = self._by_file_name[absolute.name]
         receipt = _recognise(namesakes, path, relative, fingerprint)
         if receipt is None:
-            own_id = key_of(path)
+            own_id = compute_key(path)
             while own_id in self._saved:  # by an image that has moved away from there
-                own_id = key_of(own_id)
+                own_id = compute_key(own_id)
             receipt = Receipt(id=own_id, path=path, row={})
             namesakes.append(receipt)
         receipt.path, receipt.relative, receipt.fingerprint = path, relative, fingerprint
@@ -169,7 +169,7 @@ def _recognise(
     place as seen from the results, and its old path leads nowhere.
     """
     for receipt in receipts:
-        if receipt.path == path or (receipt.relative is None and receipt.id == key_of(path)):
+        if receipt.path == path or (receipt.relative is None and receipt.id == compute_key(path)):
             return receipt
 
     def signs(receipt: Receipt) -> int:
@@ -191,7 +191,7 @@ def _migrate(receipts: Receipts) -> None:
     store = receipts.folder / "summary.rows"
     if not store.exists():
         return
-    with exclusive(receipts.folder, wait=True):
+    with lock_folder(receipts.folder, wait=True):
         rows = json.loads(read_if_present(store) or "{}")
         for owner, row in rows.items():
             receipt = Receipt(id=owner, path=str(as_path(row["image"]).resolve()), row=row)
@@ -219,7 +219,7 @@ UNEDITED = "unedited"
 
 
 class Results:
-    """Several commands may write into one folder at once."""
+    """A folder of results, into which several commands may write at once."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -242,7 +242,9 @@ class Results:
                 return None
             edited.append(file)
         for file in edited:
-            notice(f"{self.folder / file}: keeps your edits. Delete it to get the model's again.")
+            log.warning(
+                f"{self.folder / file}: keeps your edits. Delete it to get the model's again."
+            )
         self.receipts.save(receipt)
         return result
 
@@ -260,12 +262,12 @@ class Results:
         for file in receipt.digests:
             content = read_if_present(self.folder / file)
             if content is not None and not receipt.wrote(file, content):
-                notice(f"{self.folder / file}: is out of date, but is kept for your edits.")
+                log.warning(f"{self.folder / file}: is out of date, but is kept for your edits.")
         self._replace(receipt, None, {"error": error}, {})
 
     def summarise(self) -> None:
         """Brings summary.csv up to date, with a row for each input of any command."""
-        with exclusive(self.receipts.folder, wait=True):
+        with lock_folder(self.receipts.folder, wait=True):
             rows = {receipt.id: receipt.row for receipt in self.receipts.read_all()}
             written = self.receipts.read_tables()
             for file in _places(f"{SUMMARY_NAME}.csv"):
@@ -303,7 +305,7 @@ class Results:
     def _replace(
         self, receipt: Receipt, key: str | None, row: dict[str, object], files: Mapping[str, bytes]
     ) -> None:
-        """The receipt comes first and knows both versions, so a kill leaves no file unexplained."""
+        """Writes new files. The receipt comes first and knows both versions, in case of a kill."""
         present = {
             file: read_if_present(self.folder / file) for file in receipt.digests | receipt.earlier
         }
@@ -321,7 +323,7 @@ class Results:
 
     def _tell_moved(self, place: str) -> None:
         usual = self.folder / _usual_place(place)
-        notice(f"{usual}: keeps your edits. The new version is {self.folder / place}.")
+        log.warning(f"{usual}: keeps your edits. The new version is {self.folder / place}.")
 
 
 def _places(file: str) -> Iterator[str]:

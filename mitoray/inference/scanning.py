@@ -10,8 +10,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mitoray.device import in_threads
-from mitoray.geometry import as_points, spans, thin
+from mitoray.device import map_in_threads
+from mitoray.geometry import as_points, plan_spans, suppress_non_maxima
 from mitoray.inference.candidates import (
     CELL_UM,
     FAINTEST_GLASS,
@@ -26,8 +26,8 @@ from mitoray.inference.candidates import (
 )
 from mitoray.inference.familiarity import look_of
 from mitoray.io.images import Image, Raster, contradicts
-from mitoray.models.config import BackboneShape, SegmenterShape
-from mitoray.progress import bar
+from mitoray.models.config import BackboneConfig, SegmenterConfig
+from mitoray.progress import show_progress
 
 MOST_COARSE_PIXELS = 40e6
 
@@ -51,13 +51,15 @@ def coarse_view(raster: Raster) -> Image | None:
 
 
 def plan_tiles(
-    raster: Raster, shape: SegmenterShape, reach_um: float, coarse: Image | None, roi: Any
+    raster: Raster, shape: SegmenterConfig, reach_um: float, coarse: Image | None, roi: Any
 ) -> list[Tile]:
     """Each sees `reach_um` past its core. Those of bare glass, or outside `roi`, are left out."""
     corner_um, extent_um = raster.bounds_um[0], np.diff(raster.bounds_um, axis=0)[0]
     margin = max(shape.margin_px, -int(-reach_um / shape.mpp // shape.grid_px) * shape.grid_px)
     core = TILE_PX - shape.grid_px  # what rounding adds still fits in one pass
-    axes = (spans(int(np.ceil(length / shape.mpp)), core, margin) for length in extent_um[::-1])
+    axes = (
+        plan_spans(int(np.ceil(length / shape.mpp)), core, margin) for length in extent_um[::-1]
+    )
     stained = None if coarse is None else is_tissue(coarse.pixels, FAINTEST_GLASS)
     tiles = []
     for rows, columns in itertools.product(*axes):
@@ -149,7 +151,7 @@ class Surveyor:
 
     segmenter: Segmenter
     cut: Callable[[np.ndarray], float]  # from a tile's look
-    patch: BackboneShape
+    patch: BackboneConfig
     then: Callable[[Cells], Cells] = lambda cells: cells
 
     def survey(self, raster: Raster, roi: Any = None, label: str | None = None) -> Survey:
@@ -158,9 +160,9 @@ class Surveyor:
         tiles = plan_tiles(raster, self.segmenter.shape, reach_um, coarse, roi)
         chart, parts, areas_mm2, looks = Chart.blank(raster.bounds_um, coarse), [], [], []
         with closing(
-            in_threads(partial(self._see, raster), tiles, self.segmenter.device)
+            map_in_threads(partial(self._see, raster), tiles, self.segmenter.device)
         ) as sights:
-            shown = bar(label, len(tiles), sights) if label and len(tiles) > 1 else sights
+            shown = show_progress(label, len(tiles), sights) if label and len(tiles) > 1 else sights
             for tile, sight in zip(tiles, shown, strict=True):
                 chart.draw(tile.core_um, sight.picture, sight.tissue)
                 areas_mm2.append(sight.tissue.mean() * np.diff(tile.core_um, axis=0).prod() / 1e6)
@@ -168,7 +170,7 @@ class Surveyor:
                 looks.append(sight.look)
         cells, tissue_mm2 = Cells.joined(parts or [self._nothing()]), float(sum(areas_mm2))
         if len(parts) > 1:
-            cells = cells[thin(cells.points_um, cells.logits, SPACING_UM)]
+            cells = cells[suppress_non_maxima(cells.points_um, cells.logits, SPACING_UM)]
         weights = np.multiply(areas_mm2, [look.any() for look in looks])
         look = np.average(looks, axis=0, weights=weights) if weights.any() else None
         return Survey(cells, chart, tissue_mm2, look, raster.mpp, _notes(raster, tissue_mm2))
@@ -192,9 +194,9 @@ class Surveyor:
         if tile.roi is not None:
             import shapely
 
-            from mitoray.io.regions import covered
+            from mitoray.io.regions import rasterise
 
-            tissue &= covered(tile.roi, tile.core_um[0], cell_um, tissue.shape)
+            tissue &= rasterise(tile.roi, tile.core_um[0], cell_um, tissue.shape)
             found = found[shapely.intersects_xy(tile.roi, *(origin_um + found.points_um).T)]
         patches = image.patches(found.points_um, patch.patch_px, patch.mpp)
         cells = Cells.of(found, radii_um(logits, shape.cell_um, found), patches)

@@ -22,7 +22,7 @@ from mitoray.io.other_formats import (
     read_yolo,
 )
 from mitoray.io.tables import DetectionsError, read_table
-from mitoray.progress import notice
+from mitoray.progress import log
 from mitoray.storage import read_text
 
 SUFFIXES: dict[Format, tuple[str, ...]] = {
@@ -51,7 +51,7 @@ def read_json(path: Path) -> Any:
 
 
 class AnnotatedFolder:
-    """With `only`, the files of other formats are passed over."""
+    """A folder's images and annotation files. With `only`, other formats are passed over."""
 
     def __init__(self, root: Path, files: list[Path], only: Format | None) -> None:
         self.root, self.files, self.only = root, files, only
@@ -83,7 +83,7 @@ class AnnotatedFolder:
         return images
 
     def annotations(self) -> dict[Path, Annotation]:
-        """Of every image, but for those that a file declares unlabelled."""
+        """Reads the marks of every image, but for those that a file declares unlabelled."""
         found: dict[Path, Annotation] = {}
         unlabelled, passed_over = set(), {}
         for path in (*self.masks, *self.sources):
@@ -92,12 +92,12 @@ class AnnotatedFolder:
                     if annotation is None:
                         unlabelled.add(image)
                     else:
-                        found[image] = _joined(found.get(image), annotation, image)
+                        found[image] = _join(found.get(image), annotation, image)
             except NotAnnotationsError as error:
-                passed_over[self._own(path)] = error
+                passed_over[self._find_own(path)] = error
         for path in self.reviews:
             name = path.relative_to(self.root).with_suffix("").as_posix().casefold()
-            if not (named := self._named(name.partition(f"{REVIEWED}/")[2], path)):
+            if not (named := self._find_named(name.partition(f"{REVIEWED}/")[2], path)):
                 raise MitorayError(f"{path}: no image has its name. Rename it after its image.")
             found[named] = read_geojson(read_json(path), path)
         for image, annotation in found.items():
@@ -119,22 +119,22 @@ class AnnotatedFolder:
                 " list them as positive and negative in dataset.yaml."
             )
         if unlabelled:
-            notice(f"{self.root}: left out {len(unlabelled)} images that MIDOG did not label.")
+            log.warning(f"{self.root}: left out {len(unlabelled)} images that MIDOG did not label.")
         return {image: found[image] for image in self.images if image in found}
 
-    def _own(self, path: Path) -> Path | None:
-        """The image of the file's name. QuPath keeps the extension: `a.svs.geojson`."""
+    def _find_own(self, path: Path) -> Path | None:
+        """Returns the image of the file's name. QuPath keeps the extension: `a.svs.geojson`."""
         twice = is_image(path.with_suffix(""))
         return self.by_identity.get(identity(path.with_suffix("") if twice else path, self.root))
 
     def _read(self, path: Path) -> Pairs:
-        suffix, own = path.suffix.lower(), self._own(path)
+        suffix, own = path.suffix.lower(), self._find_own(path)
         if path in self.masks:
             yield self.masks[path], read_mask(path)
         elif suffix == ".csv":
             yield from self._read_csv(path, own)
         elif suffix in SUFFIXES["sliderunner"]:
-            yield from self._those_here(read_sliderunner(path), path)
+            yield from self._match_listed(read_sliderunner(path), path)
         elif suffix == ".xml" and own:
             yield own, read_xml(path)
         elif suffix == ".txt" and own and self._is_yolo(path):
@@ -142,13 +142,13 @@ class AnnotatedFolder:
         elif suffix == ".json" or (suffix == ".geojson" and own):
             document = read_json(path)
             if is_coco(document) and self.only != "geojson":
-                yield from self._those_here(read_coco(document, path, self.only), path)
+                yield from self._match_listed(read_coco(document, path, self.only), path)
             elif own and self.only in (None, "geojson"):
                 yield own, read_geojson(document, path)
 
     def _read_csv(self, path: Path, own: Path | None) -> Pairs:
         label, contest = None, None if own else tables.MITOS14_NAME.fullmatch(path.stem)
-        if contest and (own := self._named(contest[1], path)):
+        if contest and (own := self._find_named(contest[1], path)):
             label = contest[2]
         try:
             table = read_table(path)
@@ -163,7 +163,7 @@ class AnnotatedFolder:
                 marks = tables.read_outlines(path)
             table = {None: marks}
         for name, marks in (table or {None: []}).items():
-            image = own if name is None else self._named(name, path)
+            image = own if name is None else self._find_named(name, path)
             if image:
                 labelled = (m if m.label or not label else replace(m, label=label) for m in marks)
                 yield image, Annotation(path, tuple(labelled))
@@ -173,26 +173,26 @@ class AnnotatedFolder:
                 )
 
     def _is_yolo(self, path: Path) -> bool:
-        """Any other text file of an image's name is somebody's notes."""
+        """Tells YOLO's labels from somebody's notes on an image."""
         folders = map(str.casefold, path.parts[len(self.root.parts) : -1])
         return bool(self.only or "labels" in folders or self._class_names)
 
     @cached_property
     def _class_names(self) -> dict[str, str]:
-        """Roboflow's exports keep data.yaml above the folders of their splits."""
+        """YOLO's class names. Roboflow keeps data.yaml above the folders of its splits."""
         inside = [path for path in self.files if path.name.lower() in NAME_FILES]
         above = filter(lambda path: path.is_file(), [self.root.absolute().parent / NAME_FILES[0]])
         return next(map(read_class_names, inside or above), {})
 
-    def _those_here(self, listed: Mapping[str, Annotation | None], path: Path) -> Pairs:
-        """A file for a whole public set may be used with a part of its images."""
-        images = {name: self._named(name, path) for name in listed}
+    def _match_listed(self, listed: Mapping[str, Annotation | None], path: Path) -> Pairs:
+        """Pairs a whole set's annotations with those of its images that are here."""
+        images = {name: self._find_named(name, path) for name in listed}
         if absent := [name for name, image in images.items() if image is None]:
-            notice(f"{path}: {len(absent)} of its images are not here, such as '{absent[0]}'.")
+            log.warning(f"{path}: {len(absent)} of its images are not here, such as '{absent[0]}'.")
         yield from ((image, listed[name]) for name, image in images.items() if image)
 
-    def _named(self, name: str, table: Path) -> Path | None:
-        """The image that a table means, with or without its folders and its extension."""
+    def _find_named(self, name: str, table: Path) -> Path | None:
+        """Returns the image that a table means, with or without its folders and extension."""
         written = PurePosixPath(name.replace("\\", "/").casefold())
         file = Path(written.name)
         options = self.by_stem.get(bare_name(file) if is_image(file) else written.name, [])
@@ -217,11 +217,11 @@ def _is_review(path: Path, root: Path) -> bool:
     return path.suffix.lower() == ".geojson" and REVIEWED in folders
 
 
-def _joined(first: Annotation | None, second: Annotation, image: Path) -> Annotation:
+def _join(first: Annotation | None, second: Annotation, image: Path) -> Annotation:
     if first is None:
         return second
-    halves = all(tables.MITOS14_NAME.fullmatch(one.source.stem) for one in (first, second))
-    if first.source != second.source and not halves:
+    both = all(tables.MITOS14_NAME.fullmatch(one.source.stem) for one in (first, second))
+    if first.source != second.source and not both:
         raise MitorayError(
             f"{image}: is annotated in both {first.source} and {second.source}."
             " Keep one, or choose with 'format' in dataset.yaml."

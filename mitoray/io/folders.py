@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from mitoray.io.images import FolderMpp
 from mitoray.settings import Settings, read_mapping, validate
-from mitoray.storage import StoredPath, is_remote, remote_files
+from mitoray.storage import StoredPath, is_remote, list_remote_files
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".btf"}
 SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".dcm", ".vms", ".vmu", ".bif", ".czi"}
@@ -25,9 +25,9 @@ Identity = tuple[str, ...]
 
 
 def find_files(folder: Path) -> list[Path]:
-    """Every file below `folder` in a stable order, through links, without hidden ones."""
+    """Lists every file below `folder` in a stable order, through links, without hidden ones."""
     if is_remote(folder):
-        below = ((path, path.parts[len(folder.parts) :]) for path in remote_files(folder))
+        below = ((path, path.parts[len(folder.parts) :]) for path in list_remote_files(folder))
         return sorted(path for path, parts in below if not any(map(_is_hidden, parts)))
     files: list[Path] = []
     seen, pending = set(), [folder]
@@ -52,28 +52,28 @@ def is_image(path: Path) -> bool:
 
 
 def subfolders(path: Path, root: Path) -> list[str]:
-    """The folders between `root` and a file, without the containers."""
+    """Returns the folders between `root` and a file, without the containers."""
     parts = path.parts[len(root.parts) : -1]
     return [part for part in parts if part.casefold() not in CONTAINERS]
 
 
 def bare_name(path: Path) -> str:
-    """Without the extension, or both of `.ome.tif`."""
+    """Returns a file's name without its extension, or without both of `.ome.tif`."""
     return re.sub(r"(?i)\.ome$", "", path.stem)
 
 
 def identity(path: Path, root: Path) -> Identity:
-    """What an image and its annotation file have in common."""
+    """Returns what the paths of an image and of its annotation file have in common."""
     return tuple(part.casefold() for part in (*subfolders(path, root), bare_name(path)))
 
 
 def sort_images(files: list[Path], root: Path) -> tuple[list[Path], dict[Path, Path]]:
-    """The images of tissue, and each mask with the image that it belongs to."""
+    """Returns the images of tissue, and each mask with the image that it belongs to."""
     pictures = list(filter(is_image, files))
     if any(path.suffix.lower() == ".dcm" for path in pictures):
-        from mitoray.io.slides import one_file_per_slide
+        from mitoray.io.slides import keep_one_file_per_slide
 
-        pictures = one_file_per_slide(pictures)
+        pictures = keep_one_file_per_slide(pictures)
     apart = {
         path
         for path in pictures
@@ -102,6 +102,8 @@ Format = Literal[
 
 
 class FolderSettings(Settings):
+    """The keys of dataset.yaml."""
+
     mpp: float | None = None
     case: str | None = None
     positive: tuple[str, ...] | None = None
@@ -141,27 +143,27 @@ class Folder(FolderSettings):
 
     def resolved(self) -> FolderSettings:
         overrides = self.model_dump(exclude={"path"}, exclude_none=True)
-        return own_settings(self.path).model_copy(update=overrides)
+        return read_folder_settings(self.path).model_copy(update=overrides)
 
 
 def is_settings_file(path: Path) -> bool:
     return path.name.lower() in SETTINGS_NAMES
 
 
-def own_settings(folder: Path) -> FolderSettings:
-    return _settings_in(folder) or FolderSettings()
+def read_folder_settings(folder: Path) -> FolderSettings:
+    return _find_settings(folder) or FolderSettings()
 
 
-def _settings_in(folder: Path) -> FolderSettings | None:
+def _find_settings(folder: Path) -> FolderSettings | None:
     for path in sorted(filter(is_settings_file, folder.iterdir())):
         return validate(FolderSettings, read_mapping(path), path)
     return None
 
 
-def nearest_mpp(folder: Path) -> float | None:
-    """The resolution in the closest dataset.yaml: in `folder`, or in one of the two above it."""
+def find_nearest_mpp(folder: Path) -> float | None:
+    """Returns the resolution in the dataset.yaml of `folder`, or of one of the two above it."""
     for here in (folder.absolute(), *folder.absolute().parents[:2]):
         with suppress(PermissionError):  # a folder above the data may be closed to listing
-            if settings := _settings_in(here):
+            if settings := _find_settings(here):
                 return None if settings.mpp is None else FolderMpp(settings.mpp)
     return None

@@ -19,8 +19,8 @@ _REMEDY = "Give micrometres per pixel as mpp (--mpp 0.25)"
 
 
 @dataclass(frozen=True)
-class Stated:
-    """What a file says of its pixels. `as_dpi` is for the tags that every image tool fills in."""
+class StatedResolution:
+    """What a file says of its pixels. `as_dpi` marks a tag that every image tool fills in."""
 
     x_mpp: float
     y_mpp: float
@@ -39,9 +39,10 @@ class FolderMpp(float):
     """A resolution from dataset.yaml. Unlike `--mpp`, it may not contradict a file's own."""
 
 
-def stated(x_mpp: float, y_mpp: float, as_dpi: bool = False) -> Stated | None:
+def make_resolution(x_mpp: float, y_mpp: float, as_dpi: bool = False) -> StatedResolution | None:
+    """Returns what a file states, or None if its numbers cannot be a resolution."""
     usable = all(1e-9 < value < 1e9 for value in (x_mpp, y_mpp))
-    return Stated(x_mpp, y_mpp, as_dpi) if usable else None
+    return StatedResolution(x_mpp, y_mpp, as_dpi) if usable else None
 
 
 def check_mpp(mpp: float, name: object) -> float:
@@ -53,11 +54,13 @@ def check_mpp(mpp: float, name: object) -> float:
     return float(mpp)
 
 
-def contradicts(own: Stated | None, mpp: float) -> bool:
+def contradicts(own: StatedResolution | None, mpp: float) -> bool:
+    """Tells whether a file's own resolution differs from `mpp` by more than a tenth."""
     return bool(own and own.meaningful and not 1 / AGREEING <= own.mpp / mpp <= AGREEING)
 
 
-def settle_mpp(given: float | None, own: Stated | None, name: object) -> float:
+def resolve_mpp(given: float | None, own: StatedResolution | None, name: object) -> float:
+    """Returns the resolution to use: the given one, or else the file's. It is never guessed."""
     if given is not None:
         mpp = check_mpp(given, name)
         if own and isinstance(given, FolderMpp) and contradicts(own, mpp):
@@ -101,20 +104,20 @@ class Image:
         return np.array(self.pixels.shape[1::-1]) * self.mpp
 
     def at(self, mpp: float) -> "Image":
-        """Resampled by exactly the ratio of the resolutions, so that no coordinate drifts."""
+        """Resamples to `mpp`, by exactly the ratio of the resolutions so that nothing drifts."""
         scale = self.mpp / mpp
         if scale == 1:
             return self
         if min(self.pixels.shape[:2]) * scale < 1:
             return Image(self.pixels[:1, :1], mpp)
         step = max(scale, 0.5)  # OpenCV halves four times as fast as it takes any other share
-        pixels = cv2.resize(self.pixels, None, fx=step, fy=step, interpolation=_filter(step))
+        pixels = cv2.resize(self.pixels, None, fx=step, fy=step, interpolation=_choose_filter(step))
         if step != scale:
             return Image(pixels, 2 * self.mpp).at(mpp)
         return Image(pixels, mpp)
 
     def part(self, low_um: np.ndarray, high_um: np.ndarray) -> "Image":
-        """Between two corners, and never empty."""
+        """Returns the part between two corners, which is never empty."""
         left, top = np.clip(low_um / self.mpp, 0, np.array(self.pixels.shape[1::-1]) - 1).astype(
             int
         )
@@ -125,24 +128,24 @@ class Image:
         return np.asarray(self.patches(self.size_um[None] / 2, side_px, mpp)[0])
 
     def patches(self, centres_um: np.ndarray, side_px: int, mpp: float) -> np.ndarray:
-        """Squares around the centres, shape (n, side, side, 3), mirrored past the image's edge."""
+        """Cuts squares around the centres, shape (n, side, side, 3), mirrored past the edge."""
         native_px = max(1, round(side_px * mpp / self.mpp))
         corners = np.rint(centres_um / self.mpp - native_px / 2).astype(int)
-        method = _filter(side_px / native_px)
+        method = _choose_filter(side_px / native_px)
         patches = np.empty((len(corners), side_px, side_px, 3), np.uint8)
         for patch, (x, y) in zip(patches, corners, strict=True):
-            rows = _mirrored(y, native_px, self.pixels.shape[0])
-            columns = _mirrored(x, native_px, self.pixels.shape[1])
+            rows = _mirror_indices(y, native_px, self.pixels.shape[0])
+            columns = _mirror_indices(x, native_px, self.pixels.shape[1])
             window = self.pixels[rows][:, columns]
             patch[:] = cv2.resize(window, (side_px, side_px), interpolation=method)
         return patches
 
 
-def _filter(scale: float) -> int:
+def _choose_filter(scale: float) -> int:
     return cv2.INTER_AREA if scale < 0.75 else cv2.INTER_CUBIC
 
 
-def _mirrored(start: int, count: int, length: int) -> slice | np.ndarray:
+def _mirror_indices(start: int, count: int, length: int) -> slice | np.ndarray:
     if start >= 0 and start + count <= length:
         return slice(start, start + count)
     folded = np.arange(start, start + count) % (2 * length)
@@ -166,7 +169,7 @@ LEVEL_SLACK = 1.1
 
 @dataclass(frozen=True)
 class Level:
-    """`read` gives RGB uint8, from any thread."""
+    """One level of a pyramid. `read` returns a box as RGB uint8, and works from any thread."""
 
     size_px: tuple[int, int]
     read: Callable[[Box], np.ndarray]
@@ -177,7 +180,7 @@ class Pyramid:
     """What a file holds, finest level first. `scanned_px` is a slide's bounds, if it has any."""
 
     levels: Sequence[Level]
-    stated: Stated | None = None
+    stated: StatedResolution | None = None
     scanned_px: Box | None = None
     rotated: bool = False
     is_slide: bool = False
@@ -185,14 +188,14 @@ class Pyramid:
 
 @dataclass(frozen=True)
 class Raster:
-    """Micrometres count from the top left corner of the finest level."""
+    """A pyramid with its resolution. Micrometres count from the finest level's top left corner."""
 
     pyramid: Pyramid
     mpp: float
 
     @classmethod
     def of(cls, image: Image) -> "Raster":
-        return cls(in_memory(image.pixels), image.mpp)
+        return cls(wrap_pixels(image.pixels), image.mpp)
 
     @property
     def size_px(self) -> tuple[int, int]:
@@ -212,17 +215,17 @@ class Raster:
         return float(np.diff(self.bounds_um, axis=0).prod()) / 1e6
 
     def level_for(self, mpp: float) -> Level:
-        """The coarsest level that is fine enough."""
+        """Returns the coarsest level that is fine enough."""
         finest, *others = self.pyramid.levels
         fine = [level for level in others if self.pixel_um(level).mean() <= mpp * LEVEL_SLACK]
         return fine[-1] if fine else finest
 
     def pixel_um(self, level: Level) -> np.ndarray:
-        """From the sizes, along each axis: a rounded downsample would drift across the slide."""
+        """Returns a level's pixel size on each axis. A rounded downsample would drift."""
         return np.asarray(np.divide(self.size_px, level.size_px) * self.mpp)
 
     def region(self, corners_um: np.ndarray, mpp: float) -> tuple[Image, np.ndarray]:
-        """As much as exists between two corners, at `mpp` or finer, and where it starts."""
+        """Reads what exists between two corners, at `mpp` or finer. Also returns its origin."""
         level = self.level_for(mpp)
         pixel_um = self.pixel_um(level)
         start, stop = np.rint(corners_um / pixel_um).astype(int)
@@ -231,6 +234,7 @@ class Raster:
         return Image(level.read((left, top, right, bottom)), pixel_um.mean()), start * pixel_um
 
     def cut(self, box_px: Box) -> Image:
+        """Reads a box of the finest level."""
         return Image(self.pyramid.levels[0].read(box_px), self.mpp)
 
     def patch(self, centre_um: np.ndarray, side_px: int, mpp: float) -> np.ndarray:
@@ -239,13 +243,13 @@ class Raster:
         return np.asarray(image.patches((centre_um - origin_um)[None], side_px, mpp)[0])
 
 
-def in_memory(pixels: np.ndarray) -> Pyramid:
+def wrap_pixels(pixels: np.ndarray) -> Pyramid:
     height, width = pixels.shape[:2]
     return Pyramid([Level((width, height), lambda box: pixels[box[1] : box[3], box[0] : box[2]])])
 
 
-def on_glass(pixels: np.ndarray) -> np.ndarray:
-    """From RGBA to RGB. What is transparent was not scanned, and is white like the glass."""
+def blend_onto_glass(pixels: np.ndarray) -> np.ndarray:
+    """Converts RGBA to RGB. What is transparent was not scanned, and becomes white like glass."""
     colours, alpha = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
     if alpha.min() == 255:
         return np.asarray(colours)

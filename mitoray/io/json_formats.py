@@ -9,11 +9,11 @@ import numpy as np
 
 from mitoray.errors import MitorayError
 from mitoray.io import marks
-from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, Vocabulary, parsing
+from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, Vocabulary, name_parse_errors
 
 
 def read_geojson(document: Any, path: Path) -> Annotation:
-    """`document` is a FeatureCollection, a bare array or one Feature."""
+    """Reads the marks of a FeatureCollection, a bare array or one Feature."""
     features = document.get("features", [document]) if isinstance(document, dict) else document
     if not isinstance(features, list) or not all(
         isinstance(feature, dict) and "geometry" in feature for feature in features
@@ -21,7 +21,7 @@ def read_geojson(document: Any, path: Path) -> Annotation:
         raise NotAnnotationsError(
             f"{path}: is neither GeoJSON nor COCO. In QuPath, export the objects as GeoJSON."
         )
-    with parsing(path, "GeoJSON"):
+    with name_parse_errors(path, "GeoJSON"):
         if "mitoray" in document or any(map(_is_unreviewed, features)):
             raise NotAnnotationsError(
                 f"{path}: holds a model's detections, not annotations. Correct them in QuPath,"
@@ -32,13 +32,13 @@ def read_geojson(document: Any, path: Path) -> Annotation:
 
 
 def _is_unreviewed(feature: dict[str, Any]) -> bool:
-    """QuPath gives every object that it exports an id."""
+    """Tells whether a detection never passed through QuPath, which gives each object an id."""
     measurements = (feature.get("properties") or {}).get("measurements") or ()
     return "id" not in feature and "probability" in measurements
 
 
 def _label(feature: dict[str, Any]) -> str | None:
-    """The class; or else the object's name, if that is a usual word for a class."""
+    """Returns a feature's class, or else its name if that is a usual word for a class."""
     properties = feature.get("properties") or {}
     if kind := properties.get("classification"):
         return kind if isinstance(kind, str) else str(kind.get("name") or ": ".join(kind["names"]))
@@ -52,10 +52,11 @@ def _marks(geometry: Any, label: str | None) -> list[Mark]:
         return [mark for part in geometry["geometries"] for mark in _marks(part, label)]
     parts = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
     if kind in ("Point", "MultiPoint"):
-        return marks.points(_planar(parts), label) if parts else []
+        return marks.points(_drop_height(parts), label) if parts else []
     if kind in ("Polygon", "MultiPolygon"):
         pieces = (
-            marks.polygon(_planar(ring), label, map(_planar, holes)) for ring, *holes in parts
+            marks.polygon(_drop_height(ring), label, map(_drop_height, holes))
+            for ring, *holes in parts
         )
         return [marks.area([piece.shape for piece in pieces], label)]
     if kind == "LineString" and label is None:  # a ruler
@@ -63,7 +64,7 @@ def _marks(geometry: Any, label: str | None) -> list[Mark]:
     raise ValueError(f"a {kind} is neither a point nor an outline")
 
 
-def _planar(positions: Any) -> list[tuple[float, float]]:
+def _drop_height(positions: Any) -> list[tuple[float, float]]:
     return [(float(x), float(y)) for x, y, *_ in positions]
 
 
@@ -80,7 +81,7 @@ def feature(
 
 
 def collection(features: Iterable[Mapping[str, Any]], model: str) -> dict[str, Any]:
-    """The extra member, which QuPath does not export again, marks the file as not yet reviewed."""
+    """Wraps features, with a member that marks them as unreviewed until QuPath drops it."""
     return {"type": "FeatureCollection", "features": list(features), "mitoray": {"model": model}}
 
 
@@ -92,8 +93,8 @@ def is_coco(document: Any) -> bool:
 
 
 def read_coco(document: Any, path: Path, dialect: str | None) -> dict[str, Annotation | None]:
-    """By file name. None is for an image that MIDOG lists but did not label."""
-    with parsing(path, "COCO JSON"):
+    """Reads annotations by file name. An image that MIDOG lists but did not label gets None."""
+    with name_parse_errors(path, "COCO JSON"):
         items = document["annotations"]
         corners = dialect == "midog" if dialect else _has_corners(document, path)
         labels = {kind["id"]: str(kind["name"]) for kind in document["categories"]}
@@ -114,7 +115,7 @@ def read_coco(document: Any, path: Path, dialect: str | None) -> dict[str, Annot
 
 
 def _has_corners(document: Any, path: Path) -> bool:
-    """Whether `bbox` holds two corners, as in MIDOG, in place of a corner and a size."""
+    """Tells whether `bbox` holds two corners, as in MIDOG, in place of a corner and a size."""
     items = document["annotations"]
     boxes = np.array([item["bbox"] for item in items], float).reshape(len(items), 4)
     if not len(boxes) or not (boxes[:, 2:] > boxes[:, :2]).all():

@@ -23,40 +23,47 @@ REGION = ("region", "regions", "roi", "annotated region", "hotspot")
 """Labels of an area in which every mitosis is marked."""
 
 
-def plain(label: str) -> str:
-    """Without letter case, spaces, hyphens or underscores, which people vary, or QuPath's star."""
+def normalise_label(label: str) -> str:
+    """Drops letter case, spaces, hyphens, underscores and QuPath's star from a label."""
     return re.sub(r"[\s_*\-\u2010-\u2015]+", "", label.casefold())
 
 
 class Vocabulary:
-    """A listed label overrules its default meaning. A list replaces that side's defaults."""
+    """Says which labels are positive, negative or regions.
+
+    A listed label overrules its default meaning, and a list replaces that side's defaults.
+    """
 
     def __init__(self, positive: Iterable[str] | None, negative: Iterable[str] | None) -> None:
-        listed_positive = frozenset(map(plain, positive or ()))
-        listed_negative = frozenset(map(plain, negative or ()))
+        listed_positive = frozenset(map(normalise_label, positive or ()))
+        listed_negative = frozenset(map(normalise_label, negative or ()))
         self.contradictions = sorted(listed_positive & listed_negative)
         self.positive, self.negative = listed_positive, listed_negative
         if positive is None:
-            self.positive = frozenset(map(plain, DEFAULT_POSITIVE)) - listed_negative
+            self.positive = frozenset(map(normalise_label, DEFAULT_POSITIVE)) - listed_negative
         if negative is None:
-            self.negative = frozenset(map(plain, DEFAULT_NEGATIVE)) - listed_positive
-        self.regions = frozenset(map(plain, REGION)) - listed_positive - listed_negative
+            self.negative = frozenset(map(normalise_label, DEFAULT_NEGATIVE)) - listed_positive
+        self.regions = frozenset(map(normalise_label, REGION)) - listed_positive - listed_negative
 
     def knows(self, label: str | None) -> bool:
-        return label is None or plain(label) in self.positive | self.negative | self.regions
+        return (
+            label is None or normalise_label(label) in self.positive | self.negative | self.regions
+        )
 
     def is_region(self, label: str | None) -> bool:
-        return label is not None and plain(label) in self.regions
+        return label is not None and normalise_label(label) in self.regions
 
     def is_positive(self, label: str | None) -> bool:
-        """A mark from a file without labels is a mitosis."""
-        return label is None or plain(label) in self.positive
+        """Tells whether a label is positive. A mark from a file without labels is."""
+        return label is None or normalise_label(label) in self.positive
 
 
-def meaning(labels: Iterable[str]) -> tuple[str, ...]:
-    """Positive labels in a form to compare: every spelling of mitosis is one label."""
-    usual = set(map(plain, DEFAULT_POSITIVE))
-    return tuple(sorted({"mitosis" if word in usual else word for word in map(plain, labels)}))
+def canonicalise_labels(labels: Iterable[str]) -> tuple[str, ...]:
+    """Returns labels in a form to compare, in which every spelling of mitosis is one label."""
+    usual = set(map(normalise_label, DEFAULT_POSITIVE))
+    return tuple(
+        sorted({"mitosis" if word in usual else word for word in map(normalise_label, labels)})
+    )
 
 
 FARTHEST_PX = 1e9
@@ -106,7 +113,7 @@ class Annotation:
         return replace(self, marks=marks, fractions=False, from_bounds=False)
 
 
-def _checked(values: Any) -> np.ndarray:
+def _check_points(values: Any) -> np.ndarray:
     points = as_points(values)
     if not len(points) or not (np.abs(points) < FARTHEST_PX).all():
         raise ValueError("a mark has no valid coordinates")
@@ -114,30 +121,30 @@ def _checked(values: Any) -> np.ndarray:
 
 
 def points(values: Any, label: str | None) -> list[Mark]:
-    return [Mark(x, y, label) for x, y in _checked(values).tolist()]
+    return [Mark(x, y, label) for x, y in _check_points(values).tolist()]
 
 
 def box(corners: Any, label: str | None) -> Mark:
-    low, high = np.sort(_checked(corners), axis=0)[[0, -1]]
+    low, high = np.sort(_check_points(corners), axis=0)[[0, -1]]
     x, y = ((low + high) / 2).tolist()
     return Mark(x, y, label, shapely.box(*low, *high))
 
 
 def polygon(ring: Any, label: str | None, holes: Any = ()) -> Mark:
-    corners = _checked(ring)
+    corners = _check_points(ring)
     if len(corners) < 3:
         return box(corners, label)
-    return area([shapely.Polygon(corners, list(map(_checked, holes)))], label)
+    return area([shapely.Polygon(corners, list(map(_check_points, holes)))], label)
 
 
 def area(parts: list[Any], label: str | None) -> Mark:
-    """One mark of several pieces. An outline that crosses itself is mended."""
+    """Makes one mark of several pieces, and mends an outline that crosses itself."""
     shape = shapely.union_all(shapely.make_valid(parts))
     return Mark(shape.centroid.x, shape.centroid.y, label, shape)
 
 
 @contextmanager
-def parsing(path: Path, kind: str) -> Iterator[None]:
+def name_parse_errors(path: Path, kind: str) -> Iterator[None]:
     """Turns whatever a malformed document raises into a message."""
     try:
         yield

@@ -15,13 +15,14 @@ from PIL import Image as Pillow
 
 from mitoray.errors import MitorayError
 from mitoray.io import marks
-from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, parsing
+from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, name_parse_errors
 from mitoray.io.reading import FORMATS
 from mitoray.settings import read_mapping
 from mitoray.storage import read_text
 
 
 def read_xml(path: Path) -> Annotation:
+    """Reads Pascal VOC or ASAP, which are told apart by their root element."""
     try:
         root = ElementTree.fromstring(path.read_bytes())
     except (ElementTree.ParseError, LookupError, ValueError) as error:
@@ -32,7 +33,7 @@ def read_xml(path: Path) -> Annotation:
     if root.tag == "annotation":
         return _voc(root, path)
     if root.tag == "asap_annotations":
-        with parsing(path, "ASAP XML"):
+        with name_parse_errors(path, "ASAP XML"):
             found = [mark for item in root.iter("annotation") for mark in _asap_marks(item)]
         return Annotation(path, tuple(found))
     raise NotAnnotationsError(
@@ -62,7 +63,7 @@ def _voc(root: ElementTree.Element, path: Path) -> Annotation:
 
 
 def _asap_marks(item: ElementTree.Element) -> list[Mark]:
-    """An annotation's group is its label."""
+    """Returns an ASAP annotation's marks, labelled by its group."""
     group, kind = item.get("partofgroup", ""), item.attrib["type"].lower()
     label = None if group.lower() in ("", "none") else group
     corners = sorted(item.iter("coordinate"), key=lambda corner: int(corner.get("order", 0)))
@@ -84,14 +85,17 @@ def read_class_names(path: Path) -> dict[str, str]:
         names = read_text(path).strip().splitlines()
     else:
         names = read_mapping(path).get("names") or []
-    with parsing(path, "as a list of YOLO's class names"):
+    with name_parse_errors(path, "as a list of YOLO's class names"):
         listed = [names] if isinstance(names, str) else names
         pairs = listed.items() if isinstance(listed, dict) else enumerate(listed)
         return {str(number): str(name).strip() for number, name in pairs}
 
 
 def read_yolo(path: Path, names: Mapping[str, str]) -> Annotation:
-    """A class without a name is known by its number."""
+    """Reads lines of a class and then a box or an outline, as fractions of the image.
+
+    A class without a name is labelled by its number.
+    """
     found = []
     for line, text in enumerate(read_text(path).splitlines(), start=1):
         if not (cells := re.findall(r"[^\s;]+", text.partition("#")[0])):
@@ -117,6 +121,7 @@ def read_yolo(path: Path, names: Mapping[str, str]) -> Annotation:
 
 
 def read_mask(path: Path) -> Annotation:
+    """Reads a mask image, in which each connected patch of non-zero pixels is a mitosis."""
     try:
         with path.open("rb") as stream, Pillow.open(stream, formats=FORMATS) as file:
             lossy = file.format == "JPEG" or file.info.get("compression") == "jpeg"
@@ -142,7 +147,7 @@ POLYGON, SPOTS, BOXES = 3, (1, 4), (2, 5)  # a circle is stored as its box
 
 
 def read_sliderunner(path: Path) -> dict[str, Annotation]:
-    """By file name. A cell's label is the class that its annotators agreed on."""
+    """Reads annotations by file name. A cell's label is the class that its annotators agreed on."""
     with path.open("rb") as file:
         if file.read(15) != b"SQLite format 3":
             raise NotAnnotationsError(f"{path}: is not a SlideRunner database. Copy it again.")
@@ -150,7 +155,10 @@ def read_sliderunner(path: Path) -> dict[str, Annotation]:
         copy = Path(scratch, "copy")  # SQLite may write beside what it opens
         copy.write_bytes(path.read_bytes())
         try:
-            with closing(sqlite3.connect(copy)) as database, parsing(path, "SlideRunner data"):
+            with (
+                closing(sqlite3.connect(copy)) as database,
+                name_parse_errors(path, "SlideRunner data"),
+            ):
                 return _read(database, path)
         except sqlite3.Error as error:
             kind = NotAnnotationsError if "no such table" in str(error) else MitorayError

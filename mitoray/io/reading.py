@@ -24,10 +24,10 @@ from mitoray.io.images import (
     Level,
     Pyramid,
     Raster,
-    in_memory,
-    on_glass,
-    settle_mpp,
-    stated,
+    blend_onto_glass,
+    make_resolution,
+    resolve_mpp,
+    wrap_pixels,
 )
 from mitoray.storage import as_path, is_remote
 
@@ -42,7 +42,7 @@ warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # a real fault 
 
 
 def open_flat(stream: IO[bytes], name: object) -> Pyramid:
-    """Reads only the header until pixels are asked for. An EXIF rotation is applied."""
+    """Opens a format that Pillow decodes whole, and applies any EXIF rotation when it is read."""
     try:
         file = Pillow.open(stream, formats=FORMATS)
     except Pillow.DecompressionBombError:
@@ -73,7 +73,7 @@ def open_flat(stream: IO[bytes], name: object) -> Pyramid:
                 decoded.set()
             part = file if box == (0, 0, *size_px) else file.crop(box)
         if part.has_transparency_data:
-            return on_glass(np.asarray(part.convert("RGBA")))
+            return blend_onto_glass(np.asarray(part.convert("RGBA")))
         pixels = np.asarray(part if part.mode == "RGB" else part.convert("RGB"))
         if part is file and pixels.max() <= 16:
             raise MitorayError(
@@ -83,7 +83,7 @@ def open_flat(stream: IO[bytes], name: object) -> Pyramid:
         return pixels
 
     x_dpi, y_dpi = (float(value) or -1 for value in file.info.get("dpi", (0, 0)))
-    own = stated(UM_PER_INCH / x_dpi, UM_PER_INCH / y_dpi, as_dpi=True)
+    own = make_resolution(UM_PER_INCH / x_dpi, UM_PER_INCH / y_dpi, as_dpi=True)
     return Pyramid([Level(size_px, read)], own, rotated=rotated)
 
 
@@ -93,6 +93,8 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 @dataclass(frozen=True)
 class Limit:
+    """The largest image that is accepted, and what to do with a larger one."""
+
     megapixels: int
     area_mm2: int
     remedy: str
@@ -113,6 +115,7 @@ def name_of(source: ImageSource, name: object = None) -> object:
 
 
 def read_image(source: ImageSource, mpp: float | None, name: object = None) -> Image:
+    """Reads a whole field into memory."""
     with open_raster(source, mpp, name, FIELD) as raster:
         return raster.cut((0, 0, *raster.size_px))
 
@@ -121,15 +124,18 @@ def read_image(source: ImageSource, mpp: float | None, name: object = None) -> I
 def open_raster(
     source: ImageSource, mpp: float | None, name: object = None, limit: Limit = SLIDE
 ) -> Iterator[Raster]:
-    """Decodes nothing yet. Without `mpp`, the resolution is the file's."""
+    """Opens an image without decoding it. Without `mpp`, the resolution is the file's own.
+
+    Raises `MitorayError` for a file that cannot be read, and `TooLargeError` past `limit`.
+    """
     name = name_of(source, name)
     with ExitStack() as stack:
-        with _faults_named(name):
-            pyramid = _pyramid(source, name, stack)
+        with _name_faults(name):
+            pyramid = _open_pyramid(source, name, stack)
             if not all(min(level.size_px) > 0 for level in pyramid.levels):
                 raise ValueError("it has no pixels")
-        levels = [_guarded(level, name) for level in pyramid.levels]
-        raster = Raster(replace(pyramid, levels=levels), settle_mpp(mpp, pyramid.stated, name))
+        levels = [_guard(level, name) for level in pyramid.levels]
+        raster = Raster(replace(pyramid, levels=levels), resolve_mpp(mpp, pyramid.stated, name))
         if not limit.admits(raster):
             raise TooLargeError(
                 f"{name}: is larger than {limit.megapixels:,} megapixels or {limit.area_mm2:,} mm²."
@@ -138,16 +144,16 @@ def open_raster(
         yield raster
 
 
-def _guarded(level: Level, name: object) -> Level:
+def _guard(level: Level, name: object) -> Level:
     def read(box: Box) -> np.ndarray:
-        with _faults_named(name):
+        with _name_faults(name):
             return level.read(box)
 
     return Level(level.size_px, read)
 
 
 @contextmanager
-def _faults_named(name: object) -> Iterator[None]:
+def _name_faults(name: object) -> Iterator[None]:
     try:
         yield
     except MitorayError:
@@ -160,13 +166,13 @@ def _faults_named(name: object) -> Iterator[None]:
         ) from None
 
 
-def _pyramid(source: ImageSource, name: object, stack: ExitStack) -> Pyramid:
+def _open_pyramid(source: ImageSource, name: object, stack: ExitStack) -> Pyramid:
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.shape[2:] != (3,) or not source.size:
             raise UsageError(f"{name}: pass RGB pixels as uint8 of shape (height, width, 3).")
-        return in_memory(np.ascontiguousarray(source))
+        return wrap_pixels(np.ascontiguousarray(source))
     if isinstance(source, bytes):
-        return _from_stream(io.BytesIO(source), name, stack)
+        return _open_stream(io.BytesIO(source), name, stack)
     path = as_path(source)
     stream = stack.enter_context(path.open("rb"))
     is_scan = path.suffix.lower() in SLIDE_SUFFIXES
@@ -179,15 +185,15 @@ def _pyramid(source: ImageSource, name: object, stack: ExitStack) -> Pyramid:
         stream = stack.enter_context(path.open("rb"))
     import openslide
 
-    from mitoray.io.slides import open_slide, slide_pyramid
+    from mitoray.io.slides import open_slide, read_slide_pyramid
 
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor is None and is_scan:
         raise ValueError("OpenSlide does not know it; a slide of several files needs them all")
     if vendor in (None, "generic-tiff"):
-        return _from_stream(stream, name, stack)
-    pyramid = slide_pyramid(stack.enter_context(open_slide(path)))
-    if vendor == "aperio" and (direct := _tiff(stream, stack, jpeg_only=True)):
+        return _open_stream(stream, name, stack)
+    pyramid = read_slide_pyramid(stack.enter_context(open_slide(path)))
+    if vendor == "aperio" and (direct := _open_tiff(stream, stack, jpeg_only=True)):
         return replace(pyramid, levels=direct.levels)
     return pyramid
 
@@ -198,19 +204,19 @@ def _is_tiff(stream: IO[bytes]) -> bool:
     return start in _TIFF_STARTS
 
 
-def _from_stream(stream: IO[bytes], name: object, stack: ExitStack) -> Pyramid:
-    if _is_tiff(stream) and (pyramid := _tiff(stream, stack)):
+def _open_stream(stream: IO[bytes], name: object, stack: ExitStack) -> Pyramid:
+    if _is_tiff(stream) and (pyramid := _open_tiff(stream, stack)):
         return pyramid
     stream.seek(0)
     return open_flat(stream, name)
 
 
-def _tiff(stream: IO[bytes], stack: ExitStack, jpeg_only: bool = False) -> Pyramid | None:
+def _open_tiff(stream: IO[bytes], stack: ExitStack, jpeg_only: bool = False) -> Pyramid | None:
     import tifffile
 
-    from mitoray.io.tiff import tiff_pyramid
+    from mitoray.io.tiff import read_tiff_pyramid
 
     # An OME-TIFF can name other files. They are never opened.
     file = stack.enter_context(tifffile.TiffFile(stream, _multifile=False))  # type: ignore[arg-type]
     wanted = not jpeg_only or file.pages.first.compression == tifffile.COMPRESSION.JPEG
-    return tiff_pyramid(file) if wanted else None
+    return read_tiff_pyramid(file) if wanted else None

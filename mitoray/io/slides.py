@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import openslide
 
-from mitoray.io.images import Box, Level, Pyramid, on_glass, stated
+from mitoray.io.images import Box, Level, Pyramid, blend_onto_glass, make_resolution
 from mitoray.storage import is_remote
 
 
@@ -21,13 +21,13 @@ def open_slide(path: Path) -> openslide.OpenSlide:
 
 @lru_cache(4096)
 def _crashes(path: Path, version: int) -> bool:
-    """Some damaged headers do, so a process of its own tries first."""
+    """Tells whether a file crashes OpenSlide, as some damaged headers do, by trying it apart."""
     trial = "import openslide, sys; openslide.OpenSlide(sys.argv[1])"
     ended = subprocess.run([sys.executable, "-P", "-c", trial, path], capture_output=True)
     return ended.returncode not in (0, 1, -2)  # -2 is Ctrl-C
 
 
-def slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
+def read_slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
     def level(index: int) -> Level:
         downsample = slide.level_downsamples[index]
 
@@ -35,7 +35,7 @@ def slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
             left, top, right, bottom = box
             corner = round(left * downsample), round(top * downsample)
             region = slide.read_region(corner, index, (right - left, bottom - top))
-            return on_glass(np.asarray(region))
+            return blend_onto_glass(np.asarray(region))
 
         return Level(slide.level_dimensions[index], read)
 
@@ -46,14 +46,14 @@ def slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
     x_mpp, y_mpp = numbers("mpp-x", "mpp-y")
     return Pyramid(
         [level(index) for index in range(slide.level_count)],
-        stated(x_mpp, y_mpp),
+        make_resolution(x_mpp, y_mpp),
         scanned_px=(x, y, x + width, y + height) if width and height else None,
         is_slide=True,
     )
 
 
-def one_file_per_slide(files: list[Path]) -> list[Path]:
-    """A DICOM slide is a file for each level, and any of them opens all."""
+def keep_one_file_per_slide(files: list[Path]) -> list[Path]:
+    """Drops all but one file of each DICOM slide. It has one for each level, and any opens all."""
     first_of: dict[object, Path] = {}
     for path in files:
         series: object = path

@@ -11,7 +11,13 @@ import numpy as np
 import shapely
 
 from mitoray.errors import MitorayError
-from mitoray.io.marks import Mark, NotAnnotationsError, Vocabulary, parsing, plain
+from mitoray.io.marks import (
+    Mark,
+    NotAnnotationsError,
+    Vocabulary,
+    name_parse_errors,
+    normalise_label,
+)
 from mitoray.storage import read_text
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
@@ -20,7 +26,10 @@ _UNCLEAR = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Numerals:
-    """Reads the cells of one file. The clear ones settle a cell such as 1,234."""
+    """Reads the numbers of one file, with either decimal mark and with thousands grouped.
+
+    The clear cells settle how to read one such as 1,234.
+    """
 
     def __init__(self, cells: Iterable[str], point_is_decimal: bool) -> None:
         self.shown: set[str] = set()
@@ -62,7 +71,7 @@ class DetectionsError(NotAnnotationsError):
 
 
 def read_table(path: Path) -> dict[str | None, list[Mark]]:
-    """Marks by the image that they name; under None in a file without an image column."""
+    """Reads a CSV file's marks, by the image that they name or else under None."""
     delimiter, header, rows = _find_header(path)
     while not header[-1]:
         header.pop()
@@ -100,11 +109,11 @@ def read_table(path: Path) -> dict[str | None, list[Mark]]:
 
 
 def _refuse_hidden_labels(path: Path, header: list[str], rows: list[Row]) -> None:
-    """Without a label column every mark is a mitosis, which would take in the look-alikes."""
+    """Refuses a negative label outside a label column, where it would count as a mitosis."""
     negative = Vocabulary(None, None).negative
     for _, cells in rows:
         for name, cell in zip(header, cells, strict=False):
-            if plain(cell) in negative:
+            if normalise_label(cell) in negative:
                 raise MitorayError(
                     f"{path}: the column '{name}' holds the label '{cell}'."
                     " Name it 'label', or delete it if every row is a mitosis."
@@ -121,7 +130,7 @@ def _columns(header: list[str]) -> dict[str, list[int]]:
 
 
 def split_rows(path: Path, delimiters: str) -> Iterator[tuple[str, list[Row]]]:
-    """The file's rows with their line numbers, as each delimiter would split them."""
+    """Yields the file's rows with their line numbers, as each delimiter would split them."""
     text = read_text(path)
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -151,9 +160,9 @@ Rows = list[tuple[str, list[float]]]
 
 
 def _numbers(path: Path, fewest: int) -> Rows | None:
-    """Each row's place and numbers; None unless the first has `fewest` cells."""
+    """Returns each row's place and numbers, or None unless the first has `fewest` cells."""
     for delimiter, all_rows in split_rows(path, ";\t|,"):
-        rows = [(line, _trimmed(cells)) for line, cells in all_rows if any(cells)]
+        rows = [(line, _trim(cells)) for line, cells in all_rows if any(cells)]
         titles = []
         while rows and _is_title(rows[0][1], fewest):
             titles.append(rows.pop(0))
@@ -167,18 +176,18 @@ def _numbers(path: Path, fewest: int) -> Rows | None:
 
 
 def _is_title(cells: list[str], fewest: int) -> bool:
-    """A first row with one spoilt cell is data still, and gets its error."""
+    """Tells a title from data. A first row with one spoilt cell is data, and gets its error."""
     numbers = [bool(re.fullmatch(r"[+-]?\d[\d.,\s']*([eE][+-]?\d+)?", cell)) for cell in cells]
     return not numbers[0] and (len(cells) < fewest or 2 * sum(numbers) < len(cells))
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    """Without padding. A gap inside stays, since closing it could swap x and y."""
+def _trim(cells: list[str]) -> list[str]:
+    """Drops empty cells at both ends. A gap inside stays, since closing it could swap x and y."""
     filled = [index for index, cell in enumerate(cells) if cell]
     return cells[filled[0] : filled[-1] + 1]
 
 
-def _of_width(path: Path, widths: tuple[int, ...], columns: str) -> list[list[float]]:
+def _read_columns(path: Path, widths: tuple[int, ...], columns: str) -> list[list[float]]:
     rows = _numbers(path, 2)
     for place, numbers in [(str(path), [])] if rows is None else rows:
         if len(numbers) not in widths:
@@ -187,17 +196,17 @@ def _of_width(path: Path, widths: tuple[int, ...], columns: str) -> list[list[fl
 
 
 def read_mitos14(path: Path, label: str) -> list[Mark]:
-    return [Mark(x, y, label) for x, y, *_ in _of_width(path, (2, 3), "x,y,confidence")]
+    return [Mark(x, y, label) for x, y, *_ in _read_columns(path, (2, 3), "x,y,confidence")]
 
 
 def read_pairs(path: Path, rows_first: bool) -> list[Mark]:
-    """TUPAC16 puts the row before the column."""
-    pairs = _of_width(path, (2,), "row,column" if rows_first else "x,y")
+    """Reads two columns without a header. TUPAC16 puts the row before the column."""
+    pairs = _read_columns(path, (2,), "row,column" if rows_first else "x,y")
     return [Mark(b, a, None) if rows_first else Mark(a, b, None) for a, b in pairs]
 
 
 def read_outlines(path: Path) -> list[Mark]:
-    """ICPR 2012 and MiDeSeC: a row `x,y,x,y,...` for each mitosis, of its pixels or its outline."""
+    """Reads ICPR 2012's and MiDeSeC's rows `x,y,x,y,...`, each a mitosis's pixels or outline."""
     if rows := _numbers(path, 2 * FEWEST_POINTS):
         return [_outline(numbers, place, path) for place, numbers in rows]
     raise NotAnnotationsError(
@@ -215,7 +224,7 @@ def _outline(numbers: list[float], place: str, path: Path) -> Mark:
         )
     points = np.reshape(numbers, (-1, 2))
     x, y = points.mean(axis=0).tolist()
-    with parsing(path, "as outlines"):
+    with name_parse_errors(path, "as outlines"):
         shape = shapely.Polygon(points) if len(points) > 2 else None
         if shape is None or not shape.is_valid:  # every pixel, in no order round the cell
             shape = shapely.concave_hull(shapely.multipoints(points), ratio=0.3)

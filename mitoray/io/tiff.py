@@ -14,7 +14,15 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from mitoray.io.images import UM_PER_INCH, Box, Level, Pyramid, Stated, on_glass, stated
+from mitoray.io.images import (
+    UM_PER_INCH,
+    Box,
+    Level,
+    Pyramid,
+    StatedResolution,
+    blend_onto_glass,
+    make_resolution,
+)
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a real fault is raised
 
@@ -27,8 +35,8 @@ Samples = Callable[[Box], np.ndarray]
 """Gives shape (height, width, channels), in the file's own type."""
 
 
-def tiff_pyramid(file: tifffile.TiffFile) -> Pyramid | None:
-    """None for what is not upright RGB of 8 or 16 bits. Of a stack, the first plane is read."""
+def read_tiff_pyramid(file: tifffile.TiffFile) -> Pyramid | None:
+    """Returns the levels of upright RGB of 8 or 16 bits, or None. Of a stack, the first plane."""
     series = file.series[0]
     page = series.keyframe
     channels = _channel_pages(series)
@@ -43,7 +51,9 @@ def tiff_pyramid(file: tifffile.TiffFile) -> Pyramid | None:
     file.filehandle.set_lock(True)
     pages = [_channel_pages(level) for level in series.levels]
     if len(pages) == 1 and page.is_tiled and len(channels) == 1:
-        pages += [[other.keyframe] for other in file.series[1:] if _reduces(other.keyframe, page)]
+        pages += [
+            [other.keyframe] for other in file.series[1:] if _is_reduction(other.keyframe, page)
+        ]
     sizes = [(first.keyframe.imagewidth, first.keyframe.imagelength) for first, *_ in pages]
     readers = list(map(_samples, pages))
     has_alpha = bool(page.extrasamples) and page.extrasamples[0] in (1, 2)
@@ -55,24 +65,24 @@ def tiff_pyramid(file: tifffile.TiffFile) -> Pyramid | None:
             if pixels.dtype != np.uint8:
                 pixels = (pixels >> (bits() - 8)).clip(max=255).astype(np.uint8)
             if has_alpha:
-                return on_glass(np.ascontiguousarray(pixels[..., :4]))
+                return blend_onto_glass(np.ascontiguousarray(pixels[..., :4]))
             return np.ascontiguousarray(pixels[..., :3])
 
         return Level(size_px, read)
 
     levels = sorted(map(level, sizes, readers), key=lambda level: -level.size_px[0])
-    return Pyramid(levels, tiff_resolution(file), is_slide=page.is_tiled and len(levels) > 1)
+    return Pyramid(levels, read_tiff_resolution(file), is_slide=page.is_tiled and len(levels) > 1)
 
 
-def _reduces(other: Any, page: Any) -> bool:
-    """A level of any downsample. tifffile finds only whole ones."""
+def _is_reduction(other: Any, page: Any) -> bool:
+    """Tells whether `other` is a level of `page`. tifffile finds only whole downsamples."""
     height = other.imagewidth * page.imagelength / page.imagewidth
     alike = other.is_tiled and (other.dtype, other.shape[2:]) == (page.dtype, page.shape[2:])
     return bool(alike and other.is_reduced and abs(other.imagelength - height) <= 2)
 
 
 def _channel_pages(series: Any) -> list[Any]:
-    """One page, or three where each colour has its own."""
+    """Returns one page, or three where each colour has its own."""
     outer = series.axes[: series.axes.index("Y")]
     if series.keyframe.samplesperpixel > 1 or "C" not in outer:
         return [series.keyframe]
@@ -89,7 +99,7 @@ def _samples(pages: list[Any]) -> Samples:
 
 
 def _from_strips(page: Any) -> Samples:
-    """Strips span the whole width, so they are decoded once: if large, into a temporary file."""
+    """Returns a reader that decodes all strips once: if they are large, into a temporary file."""
 
     @cache
     def whole() -> np.ndarray:
@@ -137,7 +147,7 @@ def _from_tiles(page: Any) -> Samples:
 
 
 def _bits_in_use(samples: Samples, size_px: tuple[int, int]) -> int:
-    """Cameras put 10, 12 or 14 bits into 16. The brightest place in a bright field shows which."""
+    """Infers from the brightest place whether a camera put 10, 12 or 14 bits into 16."""
     width, height = size_px
     xs, ys = (range(0, side, max(256, side // 12)) for side in size_px)
     boxes = ((x, y, min(width, x + 256), min(height, y + 256)) for x in xs for y in ys)
@@ -145,7 +155,7 @@ def _bits_in_use(samples: Samples, size_px: tuple[int, int]) -> int:
     return next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
 
 
-def tiff_resolution(file: tifffile.TiffFile) -> Stated | None:
+def read_tiff_resolution(file: tifffile.TiffFile) -> StatedResolution | None:
     page = file.series[0].keyframe
     if file.is_ome:
         for pixels in ElementTree.fromstring(page.description).findall(".//{*}Pixels")[:1]:
@@ -154,11 +164,11 @@ def tiff_resolution(file: tifffile.TiffFile) -> Stated | None:
                 * UM_PER_UNIT.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
                 for axis in "XY"
             )
-            if own := stated(x_mpp, y_mpp):
+            if own := make_resolution(x_mpp, y_mpp):
                 return own
     if "XResolution" not in page.tags:
         return None
     unit = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}.get(page.resolutionunit, "")
     unit = str((file.imagej_metadata or {}).get("unit", unit)).lower()
     x_mpp, y_mpp = (UM_PER_UNIT.get(unit, 0) / (count or -1) for count in page.resolution)
-    return stated(x_mpp, y_mpp, as_dpi=unit in ("inch", "cm"))
+    return make_resolution(x_mpp, y_mpp, as_dpi=unit in ("inch", "cm"))

@@ -11,26 +11,29 @@ from timm.models._hub import load_model_config_from_path
 from torch import nn
 
 from mitoray.errors import UsageError
-from mitoray.models.config import BackboneShape
+from mitoray.models.config import BackboneConfig
 from mitoray.models.torch_support import Normalise
-from mitoray.models.weights import loading, with_weights
+from mitoray.models.weights import build_with_weights, name_load_errors
 
 NECK_CHANNELS = 128
 
 
 class BackboneNetwork(nn.Module):
-    """`shape` says how to build this network again, with no network access and no open choice."""
+    """A timm model whose feature maps are pooled over the centre of a patch.
 
-    def __init__(self, wanted: BackboneShape, weights: str = "random") -> None:
+    `config` says how to build it again, with no network access and no choice left open.
+    """
+
+    def __init__(self, wanted: BackboneConfig, weights: str = "random") -> None:
         super().__init__()
-        with loading(wanted.name, "backbone"):
-            self.shape, arguments = _settle(wanted)
+        with name_load_errors(wanted.name, "backbone"):
+            self.config, arguments = _resolve_config(wanted)
         build = partial(timm.create_model, wanted.name, **arguments)
-        self.body = with_weights(build, wanted.name, weights, "backbone")
+        self.body = build_with_weights(build, wanted.name, weights, "backbone")
         expected = self.body.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
         self.channels_last = getattr(self.body, "output_fmt", None) == "NHWC"
-        side = self.shape.patch_px
+        side = self.config.patch_px
         try:
             with torch.no_grad():
                 maps = self.eval()._maps(torch.zeros(1, side, side, 3))
@@ -39,14 +42,14 @@ class BackboneNetwork(nn.Module):
                 f"'{wanted.name}' cannot take patches of {side} px ({error}). Set backbone.patch_px"
                 " to the size that it was made for."
             ) from None
-        shares = [um / (side * self.shape.mpp) for um in self.shape.pool_um]
+        shares = [um / (side * self.config.mpp) for um in self.config.pool_um]
         self.pools = nn.ModuleList(CentrePool(level.shape[-1], shares) for level in maps)
-        self.neck = _neck(maps[-1].shape[1]) if self.shape.neck else None
+        self.neck = _neck(maps[-1].shape[1]) if self.config.neck else None
         self.channels = tuple(level.shape[1] for level in maps)
-        self.width = sum(self.channels) * len(shares) + NECK_CHANNELS * self.shape.neck
+        self.width = sum(self.channels) * len(shares) + NECK_CHANNELS * self.config.neck
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From uint8 (n, side, side, 3) to features (n, width)."""
+        """Maps uint8 (n, side, side, 3) to features (n, width)."""
         maps = self._maps(pixels)
         features = [pool(level) for pool, level in zip(self.pools, maps, strict=True)]
         if self.neck is not None:
@@ -78,7 +81,7 @@ class CentrePool(nn.Module):
 
 
 def _neck(in_channels: int) -> nn.Module:
-    """MNSC-CBOADL's addition: three convolutions and max-pools, batch normalisation, dropout."""
+    """Builds MNSC-CBOADL's neck: three convolutions and max-pools, batch normalisation, dropout."""
     layers: list[nn.Module] = []
     for count in (in_channels, NECK_CHANNELS, NECK_CHANNELS):
         layers += [
@@ -90,8 +93,8 @@ def _neck(in_channels: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Dropout(0.2))
 
 
-def _settle(wanted: BackboneShape) -> tuple[BackboneShape, dict[str, Any]]:
-    """The shape with nothing left open, and the arguments of `timm.create_model` for it."""
+def _resolve_config(wanted: BackboneConfig) -> tuple[BackboneConfig, dict[str, Any]]:
+    """Returns the config with nothing left open, and the arguments of `timm.create_model`."""
     source, location = parse_model_name(wanted.name)
     name, stored = wanted.name, wanted.arguments
     if source:
@@ -117,7 +120,7 @@ def _settle(wanted: BackboneShape) -> tuple[BackboneShape, dict[str, Any]]:
 
 
 def _middle_layers(strides: list[int]) -> tuple[int, ...]:
-    """The levels at strides 8 and 16; of a ViT, whose blocks share a stride, two later blocks."""
+    """Returns the levels at strides 8 and 16 or, of a ViT, the middle and the last block."""
     if len(set(strides)) == 1:
         return len(strides) // 2 - 1, len(strides) - 1
     last = {stride: index for index, stride in enumerate(strides)}

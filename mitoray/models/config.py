@@ -13,7 +13,7 @@ STRIDE_PX = 4
 """The segmenter answers once for each square of this side."""
 
 
-class SegmenterShape(Settings):
+class SegmenterConfig(Settings):
     """What it takes to build the network again from its weights."""
 
     crop_um: ClassVar[int] = 32
@@ -43,7 +43,7 @@ class SegmenterShape(Settings):
         return -(-round(self.crop_um / self.mpp) // self.grid_px) * self.grid_px
 
 
-class RefereeShape(SegmenterShape):
+class SecondStageConfig(SegmenterConfig):
     crop_um: ClassVar[int] = 16
 
     name: Literal["lean"] = "lean"
@@ -52,7 +52,7 @@ class RefereeShape(SegmenterShape):
     orientations: Literal[1, 2, 4, 8] = 2
 
 
-class Schooling(SegmenterShape):
+class TrainingSettings(SegmenterConfig):
     """What training either network takes."""
 
     weights: str = "pretrained"
@@ -67,24 +67,24 @@ class Schooling(SegmenterShape):
         return self.batch_size or (16 if self.name == "pspnet" else 32)
 
 
-class SegmenterSettings(Schooling):
+class SegmenterSettings(TrainingSettings):
     mine_at: tuple[float, ...] = (0.3, 0.6)
     candidates_per_mitosis: float = Field(8, ge=1)
 
-    def shape(self) -> SegmenterShape:
-        return SegmenterShape(**self.model_dump(include=set(SegmenterShape.model_fields)))
+    def shape(self) -> SegmenterConfig:
+        return SegmenterConfig(**self.model_dump(include=set(SegmenterConfig.model_fields)))
 
 
-class RefereeSettings(RefereeShape, Schooling):
+class SecondStageSettings(SecondStageConfig, TrainingSettings):
     """With no steps there is no referee."""
 
     steps: int = Field(0, ge=0)
 
-    def shape(self) -> RefereeShape:
-        return RefereeShape(**self.model_dump(include=set(RefereeShape.model_fields)))
+    def shape(self) -> SecondStageConfig:
+        return SecondStageConfig(**self.model_dump(include=set(SecondStageConfig.model_fields)))
 
 
-class BackboneShape(Settings):
+class BackboneConfig(Settings):
     """What it takes to build the network again from its weights."""
 
     name: str = "resnet50.a1_in1k"
@@ -103,11 +103,11 @@ class BackboneShape(Settings):
         return self
 
 
-class BackboneSettings(BackboneShape):
+class BackboneSettings(BackboneConfig):
     weights: str = "pretrained"
 
-    def shape(self) -> BackboneShape:
-        return BackboneShape(**self.model_dump(exclude={"weights"}))
+    def shape(self) -> BackboneConfig:
+        return BackboneConfig(**self.model_dump(exclude={"weights"}))
 
 
 class FinetuneSettings(Settings):
@@ -125,14 +125,14 @@ Columns = tuple[tuple[int, int, int], ...]
 """Ranges, as start, stop and step. None at all stands for every column."""
 
 
-def taken(features: np.ndarray, columns: Columns) -> np.ndarray:
+def select_columns(features: np.ndarray, columns: Columns) -> np.ndarray:
     if not columns:
         return features
     return np.concatenate([features[:, slice(*part)] for part in columns], axis=1)
 
 
 @dataclass(frozen=True)
-class Layout:
+class FeatureLayout:
     """Layer after layer, each channel with its pools side by side; then the neck's, if any."""
 
     layers: Sequence[int] = ()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mitoray.device import cpu_count, this_thread
-from mitoray.models.config import BackboneShape, NetworkFiles, SegmenterShape
+from mitoray.models.config import BackboneConfig, NetworkFiles, SegmenterConfig
 
 Runner = Callable[[np.ndarray], np.ndarray]
 """Takes RGB pixels, uint8 of shape (n, height, width, 3), and gives float32."""
@@ -47,7 +47,7 @@ def onnx_runner(graph: bytes) -> Runner:
 if TYPE_CHECKING:
     from torch import nn
 
-Shape = SegmenterShape | BackboneShape
+Shape = SegmenterConfig | BackboneConfig
 
 
 def open_network(
@@ -65,5 +65,7 @@ def load_in_torch(shape: Shape, weights: bytes) -> "nn.Module":
     from mitoray.models.segmenter import SegmenterNetwork
     from mitoray.models.torch_support import load_weights
 
-    empty = SegmenterNetwork(shape) if isinstance(shape, SegmenterShape) else BackboneNetwork(shape)
+    empty = (
+        SegmenterNetwork(shape) if isinstance(shape, SegmenterConfig) else BackboneNetwork(shape)
+    )
     return load_weights(empty, weights)

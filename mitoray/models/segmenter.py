@@ -12,9 +12,9 @@ from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import nn
 from torch.nn import functional
 
-from mitoray.models.config import RefereeShape, SegmenterShape
+from mitoray.models.config import SecondStageConfig, SegmenterConfig
 from mitoray.models.torch_support import Normalise
-from mitoray.models.weights import with_weights
+from mitoray.models.weights import build_with_weights
 
 DEEPEST_STRIDE = 16
 
@@ -46,9 +46,12 @@ class LocalSqueezeExcite(nn.Module):
 
 
 def build_encoder(name: str, weights: str, shallow: bool, section: str) -> TimmUniversalEncoder:
-    """`shallow` stops at the first stage of stride 16, which halves MobileNetV3's time."""
+    """Builds a timm encoder that ends at stride 16, and does not depend on the tile's size.
+
+    `shallow` stops at the first stage of that stride, which halves MobileNetV3's time.
+    """
     build = partial(TimmUniversalEncoder, name, depth=4)
-    encoder = with_weights(build, name, weights, section)
+    encoder = build_with_weights(build, name, weights, section)
     model = encoder.model
     if stages := getattr(model, "_stage_out_idx", None):
         # The EfficientNet family runs its later stages even when no output needs them.
@@ -80,7 +83,7 @@ def _convolution(inputs: int, outputs: int, depthwise: bool = False) -> nn.Modul
 
 
 class LeanDecoder(nn.Module):
-    """From the encoder's maps at strides 4, 8 and 16 to one map at stride 4."""
+    """A U-Net decoder of separable convolutions, with a fifteenth of the plain one's arithmetic."""
 
     def __init__(self, encoder_channels: Sequence[int], channels: int) -> None:
         super().__init__()
@@ -99,7 +102,7 @@ class LeanDecoder(nn.Module):
 
 
 class UnetDecoder(nn.Module):
-    """From the encoder's maps at strides 4, 8 and 16 to one map at stride 4."""
+    """The U-Net decoder, from strides 16 to 4. A detector does not need the two finer levels."""
 
     def __init__(self, encoder_channels: Sequence[int], channels: int) -> None:
         super().__init__()
@@ -119,7 +122,7 @@ BINS = (1, 2, 6)
 WINDOW_CELLS = 6
 
 
-def _enlarged(x: torch.Tensor, factor: int) -> torch.Tensor:
+def _upsample(x: torch.Tensor, factor: int) -> torch.Tensor:
     return x if factor == 1 else functional.interpolate(x, scale_factor=factor, mode="bilinear")
 
 
@@ -139,7 +142,7 @@ class MaxPyramid(nn.Module):
         levels = [x]
         for bins, branch in zip(BINS, self.branches, strict=True):
             cells = WINDOW_CELLS // bins
-            levels.append(_enlarged(branch(functional.max_pool2d(x, cells)), cells))
+            levels.append(_upsample(branch(functional.max_pool2d(x, cells)), cells))
         return self.reduce(torch.cat(levels, dim=1))
 
 
@@ -157,7 +160,10 @@ class AttentionGate(nn.Module):
 
 
 class PspDecoder(nn.Module):
-    """Each level joins its gated features, the pyramid's output and the level below it."""
+    """The modified PSPNet of AHBATL-MNC: a max-pool pyramid, attention gates and three levels.
+
+    Each level joins its gated features, the pyramid's output and the level below it.
+    """
 
     def __init__(self, encoder_channels: Sequence[int], channels: int) -> None:
         super().__init__()
@@ -176,8 +182,8 @@ class PspDecoder(nn.Module):
         pyramid = self.pyramid(maps[-1])
         below: list[torch.Tensor] = []
         for level, skip in enumerate(maps[::-1]):
-            context = _enlarged(pyramid, 2**level)
-            joined = [self.gates[level](skip, context), context, *(_enlarged(x, 2) for x in below)]
+            context = _upsample(pyramid, 2**level)
+            joined = [self.gates[level](skip, context), context, *(_upsample(x, 2) for x in below)]
             below = [self.levels[level](torch.cat(joined, dim=1))]
         return below[0]
 
@@ -187,17 +193,17 @@ PRIOR_LOGIT = -4.0
 
 
 class SegmenterNetwork(nn.Module):
-    def __init__(self, shape: SegmenterShape, weights: str = "random") -> None:
+    def __init__(self, config: SegmenterConfig, weights: str = "random") -> None:
         super().__init__()
-        section = "referee" if isinstance(shape, RefereeShape) else "segmenter"
-        self.encoder = build_encoder(shape.encoder, weights, shape.name == "lean", section)
+        section = "referee" if isinstance(config, SecondStageConfig) else "segmenter"
+        self.encoder = build_encoder(config.encoder, weights, config.name == "lean", section)
         expected = self.encoder.model.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
-        self.decoder = DECODERS[shape.name](self.encoder.map_channels, shape.channels)
-        self.head = SegmentationHead(shape.channels, 1, kernel_size=1)
+        self.decoder = DECODERS[config.name](self.encoder.map_channels, config.channels)
+        self.head = SegmentationHead(config.channels, 1, kernel_size=1)
         nn.init.constant_(self.head[0].bias, PRIOR_LOGIT)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From uint8 (n, height, width, 3) to logits (n, height / 4, width / 4)."""
+        """Maps uint8 (n, height, width, 3) to logits (n, height / 4, width / 4)."""
         maps = self.encoder(self.normalise(pixels))
         return self.head(self.decoder(maps[-3:]))[:, 0]

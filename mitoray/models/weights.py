@@ -21,7 +21,8 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 @contextmanager
-def loading(name: str, section: str) -> Iterator[None]:
+def name_load_errors(name: str, section: str) -> Iterator[None]:
+    """Turns any failure to load weights into an error with the host and the remedy."""
     # timm warns of the classifier's weights, which a feature extractor has no use for.
     logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     try:
@@ -40,7 +41,7 @@ def loading(name: str, section: str) -> Iterator[None]:
 
 def fetch_weights(name: str, section: str, folder: Path) -> Path:
     """Downloads a timm model's weights into `folder`, which HF_HUB_CACHE must then name."""
-    with loading(name, section):
+    with name_load_errors(name, section):
         if url := _url_outside_hub(name):
             return Path(download_cached_file(url, cache_dir=folder))
         repository = timm.get_pretrained_cfg(name).hf_hub_id
@@ -68,9 +69,11 @@ def _cache_outside_hub(name: str) -> str | None:
     return None
 
 
-def with_weights(build: Callable[..., Network], name: str, weights: str, section: str) -> Network:
+def build_with_weights(
+    build: Callable[..., Network], name: str, weights: str, section: str
+) -> Network:
     """Calls a timm builder for `weights`: `pretrained`, `random` or the path or URI of a file."""
-    with loading(name, section), tempfile.TemporaryDirectory() as scratch:
+    with name_load_errors(name, section), tempfile.TemporaryDirectory() as scratch:
         if weights == "random":
             return build(pretrained=False)
         file = as_path(weights)

@@ -43,7 +43,7 @@ def _axis(name: str, domain: sample.Domain) -> Axis:
 
 
 def domain_of(axis: Axis) -> sample.Domain:
-    """The Tune domain with the same values."""
+    """Returns the Tune domain with the same values as `axis`."""
     if axis.options is not None:
         return sample.choice(list(axis.options))
     if axis.whole and axis.step == 1:
@@ -54,6 +54,8 @@ def domain_of(axis: Axis) -> sample.Domain:
 
 
 class Space:
+    """A Ray Tune search space, seen as a unit cube."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         _, domains, grids = parse_spec_vars(spec)
         if grids:
@@ -86,7 +88,7 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 class Forecasts:
-    """A loss after one fold or epoch cannot be set beside a final one. This makes it comparable."""
+    """Estimates where a trial that was stopped early would have ended."""
 
     def __init__(self) -> None:
         self.losses: dict[object, dict[int, float]] = defaultdict(dict)

@@ -8,7 +8,7 @@ from mitoray.search.swarm import FLIGHTS, Move, Screened, Swarm
 
 
 class PaperAHBA(Swarm):
-    """As printed. Its territorial flight scales with the distance from the origin."""
+    """AHBA as printed. Its territorial flight scales with the distance from the origin."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -34,10 +34,10 @@ class PaperAHBA(Swarm):
         else:
             point = here + step * here
             self._wait(agent)
-        return self._redrawn_inside(point)
+        return self._redraw_outside(point)
 
     def _steps(self, count: int) -> np.ndarray:
-        """A normal number on one axis, on several or on all: the three kinds of flight."""
+        """Draws a normal number on one axis, on several or on all: the three kinds of flight."""
         diagonal = np.ceil(self.rng.random(count) * max(0, self.dimensions - 2)) + 1
         kinds = self.rng.integers(3, size=count)
         axes = np.select([kinds == 0, kinds == 1], [1, diagonal], self.dimensions)
@@ -58,7 +58,7 @@ class PaperAHBA(Swarm):
 
 
 class AHBA(Screened, PaperAHBA):
-    """Screened and origin-free: a territory is as wide as the gap between two birds."""
+    """AHBA, screened and origin-free: a territory is as wide as the gap between two birds."""
 
     def _fly(self, agent: int) -> np.ndarray:
         chosen, point = self._best_flight(agent, self._flights(agent, FLIGHTS))
@@ -69,7 +69,7 @@ class AHBA(Screened, PaperAHBA):
         return point
 
     def _flights(self, agent: int, count: int) -> np.ndarray:
-        """The first half are guided, and the others territorial."""
+        """Returns flights, of which the first half are guided and the others territorial."""
         here, target = self.positions[[agent, self._longest_unvisited(agent)]]
         guided = target + self._steps(count // 2) * (here - target)
         return np.vstack([guided, here + self._hops(agent, count - len(guided))])

@@ -48,7 +48,7 @@ FIRST_EXPONENT, LAST_EXPONENT, MU = 0.1, 0.3, 2
 
 
 class PaperBOA(Swarm):
-    """As printed. Both of its moves shrink a point toward the origin."""
+    """BOA as printed. Both of its moves shrink a point toward the origin."""
 
     def _fly(self, agent: int) -> np.ndarray:
         fragrance = self._modality() * self._intensity(agent) ** self._exponent()
@@ -78,7 +78,7 @@ class PaperBOA(Swarm):
         return FIRST_EXPONENT - (FIRST_EXPONENT - LAST_EXPONENT) * rise
 
     def _intensity(self, agent: int) -> float:
-        """The fitness itself, shifted to start at 1 if the best is not positive."""
+        """Returns the fitness itself, shifted to start at 1 if the best is not positive."""
         value, best = self.values[agent], self.values.min()
         if not math.isfinite(value):
             return 1.0
@@ -86,7 +86,7 @@ class PaperBOA(Swarm):
 
 
 class PaperCBOA(PaperBOA):
-    """As printed: BOA with r from a chaotic map."""
+    """CBOA as printed: BOA with r from a chaotic map."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ FIT_STEPS = 8
 
 
 def _matern(squared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The correlation, and its slope against the squared distance."""
+    """Returns the Matérn 5/2 correlation, and its slope against the squared distance."""
     r = np.sqrt(5 * np.maximum(squared, 0))
     decay = np.exp(-r)
     near = (1 + r) * decay
@@ -32,9 +32,10 @@ def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class GaussianProcess:
-    """Has a prior mean of zero. `axis_of` names the axis of each input column.
+    """A Gaussian process with a Matérn 5/2 kernel, a length scale for each axis and mean zero.
 
-    Each fit takes a few steps on from the last one's hyperparameters, which bounds its time.
+    `axis_of` names the axis of each input column. Each fit takes a few steps on from the last one's
+    hyperparameters, which bounds its time.
     """
 
     def __init__(self, axis_of: np.ndarray) -> None:
@@ -46,7 +47,7 @@ class GaussianProcess:
 
     def fit(self, inputs: np.ndarray, targets: np.ndarray) -> None:
         self.logs = minimize(
-            self._surprise,
+            self._negative_log_posterior,
             self.logs,
             (inputs, targets),
             "L-BFGS-B",
@@ -57,27 +58,27 @@ class GaussianProcess:
 
     def condition(self, inputs: np.ndarray, targets: np.ndarray) -> None:
         """Takes these observations, under the hyperparameters of the last fit."""
-        self._inputs = self._scaled(inputs, self.logs)
+        self._inputs = self._scale(inputs, self.logs)
         correlation, _ = _matern(_squared_distances(self._inputs, self._inputs))
         self._whitening = _whitening(correlation, self.logs)
         self._whitened = self._whitening @ targets
 
     def predict(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation, without the noise."""
+        """Returns the mean and the standard deviation, without the noise."""
         signal = np.exp(self.logs[-2])
-        correlation, _ = _matern(_squared_distances(self._scaled(inputs, self.logs), self._inputs))
+        correlation, _ = _matern(_squared_distances(self._scale(inputs, self.logs), self._inputs))
         whitened = correlation @ (signal * self._whitening.T)
         variance = signal - np.einsum("ij,ij->i", whitened, whitened)
         return whitened @ self._whitened, np.sqrt(np.maximum(variance, 1e-12))
 
-    def _scaled(self, inputs: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    def _scale(self, inputs: np.ndarray, logs: np.ndarray) -> np.ndarray:
         return np.asarray(inputs * np.exp(-logs[self.axis_of]))
 
-    def _surprise(
+    def _negative_log_posterior(
         self, logs: np.ndarray, inputs: np.ndarray, targets: np.ndarray
     ) -> tuple[float, np.ndarray]:
-        """The negative log posterior of the hyperparameters, and its gradient."""
-        scaled, (signal, noise) = self._scaled(inputs, logs), np.exp(logs[-2:])
+        """Returns that of the hyperparameters, and its gradient."""
+        scaled, (signal, noise) = self._scale(inputs, logs), np.exp(logs[-2:])
         correlation, slope = _matern(_squared_distances(scaled, scaled))
         whitening = _whitening(correlation, logs)
         precision = whitening.T @ whitening
@@ -93,12 +94,12 @@ class GaussianProcess:
 
 
 def _whitening(correlation: np.ndarray, logs: np.ndarray) -> np.ndarray:
-    """The inverse of the covariance's Cholesky factor."""
+    """Returns the inverse of the covariance's Cholesky factor."""
     covariance = np.exp(logs[-2]) * correlation + np.exp(logs[-1]) * np.eye(len(correlation))
     return np.asarray(lapack.dtrtri(np.linalg.cholesky(covariance), lower=True)[0])
 
 
-Promise = Callable[[np.ndarray], np.ndarray]
+Acquisition = Callable[[np.ndarray], np.ndarray]
 """From points (n, axes) to how much each is worth trying."""
 
 MODELLED, BEST_MODELLED = 128, 96
@@ -113,7 +114,7 @@ _thread_pools = functools.cache(ThreadpoolController)
 
 
 class Surrogate:
-    """Remembers every point that was tried or is in flight."""
+    """Models the objective from every point that was tried or is in flight."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = axes
@@ -129,7 +130,7 @@ class Surrogate:
         self.process, self._fitted_to = GaussianProcess(self._axis_of), 0
 
     def one_thread(self) -> AbstractContextManager[Any]:
-        """Matrices this small gain nothing from threads, and the other cores run trials."""
+        """Keeps BLAS to one thread. Small matrices gain nothing, and other cores run trials."""
         return _thread_pools().limit(limits=1, user_api="blas")
 
     def snap(self, points: np.ndarray) -> np.ndarray:
@@ -148,8 +149,8 @@ class Surrogate:
         self.points.append(point)
         self.values.append(value)
 
-    def promise(self) -> Promise | None:
-        """The expected improvement, once two trials differ."""
+    def acquisition(self) -> Acquisition | None:
+        """Returns the expected improvement as a function, or None until two trials differ."""
         values = np.nan_to_num(self.values, nan=np.inf, posinf=np.inf, neginf=np.inf)
         if len(set(values)) < 2:
             return None
@@ -157,7 +158,7 @@ class Surrogate:
         latest = np.sort(order[BEST_MODELLED:])[BEST_MODELLED - MODELLED :]
         kept = np.append(order[:BEST_MODELLED], latest)
         inputs = self._inputs(np.array([self.points[index] for index in kept]))
-        targets, process = _warped(values[kept]), self.process
+        targets, process = _warp(values[kept]), self.process
         if len(values) >= REFIT_GROWTH * self._fitted_to:
             process.fit(inputs, targets)
             self._fitted_to = len(values)
@@ -186,10 +187,10 @@ def _name(point: np.ndarray) -> bytes:
     return point.astype(np.float32).tobytes()
 
 
-def _warped(values: np.ndarray) -> np.ndarray:
-    """Gaps to the best, the wide ones shrunk. Zero, the prior mean, is the worst trial.
+def _warp(values: np.ndarray) -> np.ndarray:
+    """Turns values into gaps to the best, with the wide ones shrunk.
 
-    A failed trial counts as the worst too.
+    Zero, the prior mean, is the worst trial. A failed trial counts as the worst too.
     """
     finite = values[np.isfinite(values)]
     gaps = np.minimum(values, finite.max()) - finite.min()

@@ -11,7 +11,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Axis:
-    """Numbers from `low` to `high`, both included; with a `step`, only its multiples."""
+    """One parameter, seen as the unit interval.
+
+    It spans `low` to `high`, both included; with a `step`, only its multiples.
+    """
 
     low: float = 0.0
     high: float = 1.0
@@ -26,7 +29,7 @@ class Axis:
 
     @classmethod
     def choice(cls, options: Sequence[Any]) -> Self:
-        """Options in no order: a search takes none to lie nearer to one than to another."""
+        """Makes an axis of options in no order: none lies nearer to one than to another."""
         return cls(0, len(options) - 1, step=1, whole=True, options=tuple(options))
 
     def decode(self, share: float) -> Any:
@@ -36,12 +39,12 @@ class Axis:
         return int(number) if self.whole else float(number)
 
     def encode(self, value: Any) -> float:
-        """A number outside the range counts as the nearest end."""
+        """Maps a value to the unit interval. One out of range counts as the nearest end."""
         number = value if self.options is None else self.options.index(value)
         return float(self._shares(min(max(number, self.low), self.high)))
 
     def snap(self, shares: np.ndarray) -> np.ndarray:
-        """The one share that stands for each value, so that equal values are equal points."""
+        """Rounds shares to the one that stands for their value, so that equal values meet."""
         return self._shares(self._numbers(shares)) if self.step else shares
 
     @cached_property
@@ -105,13 +108,14 @@ class Swarm:
         return self.turns // self.agents
 
     def ask(self) -> Move:
+        """Returns the next point to evaluate."""
         if self.seated < self.agents:
             self.seated += 1
             return Move(self.positions[self.seated - 1].copy(), self.seated - 1)
         return self._next_move()
 
     def tell(self, move: Move, value: float) -> None:
-        """NaN or an infinity marks a failure, which no agent prefers."""
+        """Takes a move's value. NaN or an infinity marks a failure, which no agent prefers."""
         value = value if math.isfinite(value) else math.inf
         if move.forced or value < self.values[move.agent]:
             self.positions[move.agent], self.values[move.agent] = move.point, value
@@ -146,7 +150,7 @@ class Swarm:
         first, second = self.rng.choice(others, 2, replace=False)
         return self.positions[first], self.positions[second]
 
-    def _redrawn_inside(self, point: np.ndarray) -> np.ndarray:
+    def _redraw_outside(self, point: np.ndarray) -> np.ndarray:
         return np.where((point < 0) | (point > 1), self.rng.random(self.dimensions), point)
 
 
@@ -165,7 +169,10 @@ FRESH_AXES = 0.7
 
 
 class Screened(Swarm):
-    """Never tries a configuration twice while it can find a new one."""
+    """A swarm whose agents propose many flights, of which a surrogate picks the one to try.
+
+    It never tries a configuration twice while it can find a new one.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         from mitoray.search.surrogate import Surrogate  # SciPy would slow every command's start
@@ -194,35 +201,35 @@ class Screened(Swarm):
         super().observe(point, value)
 
     def _flights(self, agent: int, count: int) -> np.ndarray:
-        """The algorithm's own moves, `count` times over. They may end outside the cube."""
+        """Returns `count` of the algorithm's own moves. They may end outside the cube."""
         raise NotImplementedError
 
     def _hops(self, agent: int, count: int) -> np.ndarray:
-        """Steps of the algorithm's local move."""
+        """Returns `count` steps of the algorithm's local move."""
         raise NotImplementedError
 
     def _fly(self, agent: int) -> np.ndarray:
         return self._best_flight(agent, self._flights(agent, FLIGHTS))[1]
 
     def _best_flight(self, agent: int, ends: np.ndarray) -> tuple[int, np.ndarray]:
-        """Which of the first legs `ends` led to the most promising new point, and that point."""
+        """Returns which of the first legs `ends` led to the best new point, and that point."""
         with self.surrogate.one_thread():
-            promise = self.surrogate.promise()
-            if promise is None:
+            acquisition = self.surrogate.acquisition()
+            if acquisition is None:
                 return 0, self._anywhere(1)[0]
-            origins, ends = np.arange(len(ends)), self._landed(ends)
-            worth = promise(ends)
+            origins, ends = np.arange(len(ends)), self._land(ends)
+            worth = acquisition(ends)
             for leg in range(1, LEGS):
                 starts = self.rng.choice(np.argsort(-worth)[:KEPT], FLIGHTS)
-                further = self._landed(ends[starts] + SHRINK**leg * self._hops(agent, FLIGHTS))
+                further = self._land(ends[starts] + SHRINK**leg * self._hops(agent, FLIGHTS))
                 origins, ends = np.append(origins, origins[starts]), np.vstack([ends, further])
-                worth = np.append(worth, promise(further))
+                worth = np.append(worth, acquisition(further))
         order = np.argsort(-worth)
         best = next((index for index in order if self.surrogate.is_new(ends[index])), order[0])
         return int(origins[best]), ends[best].copy()
 
-    def _landed(self, ends: np.ndarray) -> np.ndarray:
-        """Now and then an axis is drawn afresh: agents that agree on one could never leave it."""
+    def _land(self, ends: np.ndarray) -> np.ndarray:
+        """Snaps ends into the cube, redrawing an axis at times so that agents can leave a value."""
         afresh = self.rng.random(ends.shape) < FRESH_AXES / self.dimensions
         ends = np.where(afresh, self.rng.random(ends.shape), ends)
         return self.surrogate.snap(np.clip(ends, 0, 1))
@@ -234,7 +241,7 @@ class Screened(Swarm):
         return next(filter(self.surrogate.is_new, points), points[0]).copy()
 
     def _gaps(self, count: int) -> np.ndarray:
-        """Differences between random pairs of agents."""
+        """Returns differences between random pairs of agents."""
         first = self.rng.integers(self.agents, size=count)
         second = (first + self.rng.integers(1, self.agents, count)) % self.agents
         return np.asarray(self.positions[first] - self.positions[second])

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -11,10 +10,10 @@ UNTUNED = "untuned"
 
 
 class Trial(BaseModel, frozen=True):
-    """`score` is the mean of `fold_scores`, and None if the trial failed or was stopped early."""
+    """A finished trial. `score` is the mean of `fold_scores`; None if it failed or was pruned."""
 
     number: int
-    classifier: Any
+    classifier: str
     searcher: str
     parameters: dict[str, int | float | str]
     score: float | None
@@ -31,7 +30,9 @@ def running_means(fold_scores: Sequence[float]) -> list[float]:
     return (np.cumsum(fold_scores) / np.arange(1, len(fold_scores) + 1)).tolist()
 
 
-class Standings:
+class Pruner:
+    """Finds the scores below which a trial is hopeless, from the trials before it."""
+
     def __init__(self) -> None:
         self.after: dict[int, list[float]] = defaultdict(list)
 
@@ -39,8 +40,8 @@ class Standings:
         for fold, mean in enumerate(running_means(fold_scores)):
             self.after[fold].append(mean)
 
-    def bars(self) -> list[float]:
-        """The mean score that a trial needs after each fold, to go on to the next."""
+    def prune_below(self) -> list[float]:
+        """Returns the mean score that a trial needs after each fold, to go on to the next."""
         return [
             float(np.quantile(means, 1 - KEPT_SHARE))
             for means in self.after.values()

@@ -31,7 +31,10 @@ HEALTH = {
 
 
 class AppSettings(Settings):
-    """`cpus` and `gpus` are what each replica reserves. Under one CPU, it shares its node's."""
+    """The application's arguments.
+
+    `cpus` and `gpus` are what each replica reserves. Under one CPU, it shares its node's.
+    """
 
     model: str
     cpus: float = Field(0, ge=0)
@@ -41,14 +44,17 @@ class AppSettings(Settings):
 
 
 def build_app(settings: AppSettings, node: str | None = None) -> Any:
-    """The ingress alone reads the model: on `node`, or else (but for a URI) on the head."""
+    """Builds the three deployments.
+
+    The ingress alone reads the model: on `node`, or else (but for a URI) on the head.
+    """
     model, beside_model = as_path(settings.model).absolute(), dict[str, Any]()
     if node:
         beside_model = {"label_selector": {"ray.io/node-id": node}}
     elif not is_remote(model):
         beside_model = {"resources": {"node:__internal_head__": 0.001}}
 
-    def half(kind: type, busy: int) -> Any:
+    def deploy(kind: type, busy: int) -> Any:
         return serve.deployment(
             name=kind.__name__.lower(),
             ray_actor_options={"num_cpus": settings.cpus, "num_gpus": settings.gpus},
@@ -72,9 +78,9 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
         max_surge_percent=100,  # in an update, the old one serves until the new one has started
         **HEALTH,
     )
-    halves = half(Segmentation, busy=3), half(Classification, busy=4)
+    deployments = deploy(Segmentation, busy=3), deploy(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
-    return ingress(Ingress).bind(*halves, str(model), token, settings.max_requests)
+    return ingress(Ingress).bind(*deployments, str(model), token, settings.max_requests)
 
 
 COMMANDS_APP = re.compile(r"(?P<job>[0-9a-f]{8})-[0-9a-f]{4}-mitoray")
@@ -104,7 +110,7 @@ def size_replicas(capacity: Capacity, device: str, shared: bool) -> dict[str, An
 
 
 @contextmanager
-def hosted(app: Any, host: str, port: int, find_port: Callable[[], int]) -> Iterator[str]:
+def host_app(app: Any, host: str, port: int, find_port: Callable[[], int]) -> Iterator[str]:
     """Runs `app` during the block, and gives its URL.
 
     `find_port` is asked for a free one if Serve has to be started. A Serve that a command started
@@ -158,7 +164,7 @@ def _remove_orphans() -> None:
 
 
 def _shared_port(listening: Any, host: str, port: int, applications: list[str]) -> int:
-    """A cluster's Serve has one address, which a second service can only share."""
+    """Returns the port of a running Serve, which a second service can only share."""
     if host != listening.host or port not in (0, listening.port):
         raise UsageError(
             f"Ray Serve already listens on {listening.host}:{listening.port} on this cluster"

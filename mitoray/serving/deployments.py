@@ -16,8 +16,15 @@ import numpy as np
 import ray
 from ray import serve
 
-from mitoray.cluster.connection import come_home
-from mitoray.device import chunks, cpu_count, require_gpu, reserve_cpus, this_thread, thread_count
+from mitoray.cluster.connection import restore_home
+from mitoray.device import (
+    cpu_count,
+    require_gpu,
+    reserve_cpus,
+    split_chunks,
+    this_thread,
+    thread_count,
+)
 from mitoray.errors import MitorayError, TooLargeError
 from mitoray.inference import results
 from mitoray.inference.candidates import Cells
@@ -48,7 +55,7 @@ class Release:
 
 def enter_replica() -> None:
     """Serve opens each replica's own gRPC port on every interface, and has no setting for it."""
-    come_home()
+    restore_home()
     if ray.util.get_node_ip_address() == "127.0.0.1":
         from ray.serve._private import replica
 
@@ -56,7 +63,7 @@ def enter_replica() -> None:
         replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
 
 
-class _Half:
+class _ModelDeployment:
     PARTS: tuple[str, ...]
 
     def __init__(self) -> None:
@@ -93,7 +100,7 @@ class _Half:
 
         def work() -> Any:
             this_thread.crowded = min(self.in_hand, thread_count(self.device)) >= cpu_count()
-            return _or_fault(job, pipeline)
+            return _catch_fault(job, pipeline)
 
         self.in_hand += requests
         try:
@@ -102,14 +109,14 @@ class _Half:
             self.in_hand -= requests
 
 
-def _or_fault(job: Callable[..., Any], *arguments: Any) -> Any:
+def _catch_fault(job: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return job(*arguments)
     except MitorayError as error:
         return error
 
 
-class Segmentation(_Half):
+class Segmentation(_ModelDeployment):
     """Decodes a field and proposes candidates."""
 
     PARTS = ("segmenter",)
@@ -145,7 +152,7 @@ def _surveyed(pipeline: Pipeline, upload: Upload) -> Survey:
         return replace(pipeline.surveyor, then=bounded).survey(raster)
 
 
-class Classification(_Half):
+class Classification(_ModelDeployment):
     """Judges candidates and patches, those of many requests in one batch."""
 
     PARTS = PARTS
@@ -167,7 +174,7 @@ class Classification(_Half):
         """Patches come straight here: a hop costs more than their one crop in the segmenter."""
 
         def job(pipeline: Pipeline) -> list[Any]:
-            proposed = [_or_fault(_centres, pipeline, uploads) for uploads in requests]
+            proposed = [_catch_fault(_centres, pipeline, uploads) for uploads in requests]
             judged = iter(_judged(pipeline, [p for p in proposed if isinstance(p, Cells)]))
             return [
                 pipeline.classifications(next(judged)) if isinstance(part, Cells) else part
@@ -178,7 +185,7 @@ class Classification(_Half):
 
 
 def _centres(pipeline: Pipeline, uploads: list[Upload]) -> Cells:
-    groups = chunks(uploads, PATCHES_AT_ONCE)
+    groups = split_chunks(uploads, PATCHES_AT_ONCE)
     images = ([read_patch(u.content, u.mpp, u.name) for u in group] for group in groups)
     return Cells.joined(list(map(pipeline.centres, images)))
 

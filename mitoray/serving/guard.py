@@ -27,7 +27,7 @@ def refusal(status: int, detail: str) -> Response:
 
 
 def route_of(scope: Scope) -> str:
-    """The request's path below the application's own prefix."""
+    """Returns the request's path below the application's own prefix."""
     return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
 
 
@@ -37,6 +37,8 @@ def _is_loopback(host: str) -> bool:
 
 @dataclass
 class Gate:
+    """Admits or refuses requests by their token, their size and the load."""
+
     token: str | None
     max_requests: int
     requests: int = 0

@@ -32,7 +32,7 @@ from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refu
 
 
 class ModelInfo(BaseModel, frozen=True):
-    """Nothing of the training cases, whose names may identify patients.
+    """The served model. It omits the training cases, whose names may identify patients.
 
     `update_refused` says that what now lies at the model's place is broken, and is not served.
     """
@@ -67,7 +67,7 @@ class NamedClassification(Classification, frozen=True):
 
 
 class Classifications(BaseModel, frozen=True):
-    """`results` has a row for each file, in order. A single file's also stands at the top."""
+    """A row in `results` for each file, in order. A single file's also stands at the top."""
 
     label: str | None = None
     positive: bool | None = None
@@ -77,7 +77,7 @@ class Classifications(BaseModel, frozen=True):
 
 
 class Health(BaseModel, frozen=True):
-    """`replicas` counts those that run, for each half."""
+    """The service's state, with the running replicas of each deployment."""
 
     status: Literal["ok", "unavailable"]
     replicas: dict[str, int]
@@ -133,7 +133,7 @@ def _backend() -> Backend:
 
 
 async def _upload(file: UploadFile, mpp: float | None) -> Upload:
-    """The name serves only in messages."""
+    """Reads an upload. Its name serves only in messages."""
     return Upload(await file.read(), file.filename or "file", mpp)
 
 
@@ -182,7 +182,7 @@ def _v1() -> APIRouter:
     return routes
 
 
-def _guarded(app: ASGIApp, paths: set[str]) -> ASGIApp:
+def _guard(app: ASGIApp, paths: set[str]) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
@@ -208,7 +208,7 @@ def _guarded(app: ASGIApp, paths: set[str]) -> ASGIApp:
 
 
 def _page() -> HTMLResponse:
-    """One document, whose policy lets nothing run or load but itself."""
+    """Returns the page as one document, whose policy lets nothing run or load but itself."""
     html, css, script = (
         files("mitoray.serving").joinpath(f"page/page.{kind}").read_text(encoding="utf-8")
         for kind in ("html", "css", "js")
@@ -250,7 +250,8 @@ def build_api() -> FastAPI:
         return _page()
 
     @api.get(
-        "/healthz", responses={503: {"model": Health, "description": "A half has no replica."}}
+        "/healthz",
+        responses={503: {"model": Health, "description": "A deployment has no replica."}},
     )
     async def health(response: Response) -> Health:
         replicas = await _backend().replicas()
@@ -262,5 +263,5 @@ def build_api() -> FastAPI:
         text = generate_latest(_backend().metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    api.add_middleware(_guarded, paths={"/", "/metrics", *api.openapi()["paths"]})
+    api.add_middleware(_guard, paths={"/", "/metrics", *api.openapi()["paths"]})
     return api

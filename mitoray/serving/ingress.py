@@ -65,7 +65,7 @@ class Ingress(Backend):
     ) -> None:
         enter_replica()
         keep_freed_memory()
-        self.halves = {"segmentation": segmentation, "classification": classification}
+        self.deployments = {"segmentation": segmentation, "classification": classification}
         self.surveyor, self.judge = segmentation.survey, classification.judge
         self.classifier = classification.classify
         self.model, self.gate, self.metrics = model, Gate(token, max_requests), Metrics()
@@ -77,8 +77,10 @@ class Ingress(Backend):
         """Requests move to the bundle only once both halves have opened it."""
         stored = await asyncio.to_thread(lambda: ray.put(bundle.in_memory()))
         release = Release(bundle.manifest.model_id, stored)
-        opened = await asyncio.gather(*(_ask(half.open, release) for half in self.halves.values()))
-        devices = dict(zip(self.halves, opened, strict=True))
+        opened = await asyncio.gather(
+            *(_ask(half.open, release) for half in self.deployments.values())
+        )
+        devices = dict(zip(self.deployments, opened, strict=True))
         self.served = _Served(release, Pipeline(bundle), devices)
 
     async def _watch(self) -> None:
@@ -108,7 +110,9 @@ class Ingress(Backend):
     async def replicas(self) -> dict[str, int]:
         name = serve.get_replica_context().app_name
         deployments = (await asyncio.to_thread(serve.status)).applications[name].deployments
-        return {half: deployments[half].replica_states.get("RUNNING", 0) for half in self.halves}
+        return {
+            half: deployments[half].replica_states.get("RUNNING", 0) for half in self.deployments
+        }
 
     async def detect(self, upload: Upload, threshold: float | None) -> results.Detections:
         served = self.served
@@ -120,10 +124,10 @@ class Ingress(Backend):
         return served.pipeline.detections(survey, threshold=threshold)
 
     async def segment(self, upload: Upload) -> results.Segmentation:
-        return await _ask(self.halves["segmentation"].segment, self.served.release, upload)
+        return await _ask(self.deployments["segmentation"].segment, self.served.release, upload)
 
     async def preview(self, upload: Upload) -> tuple[bytes, tuple[int, int]]:
-        return await _ask(self.halves["segmentation"].preview, self.served.release, upload)
+        return await _ask(self.deployments["segmentation"].preview, self.served.release, upload)
 
     async def classify(self, uploads: list[Upload]) -> list[results.Classification]:
         answer = await self._classified(uploads)

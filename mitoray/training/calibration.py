@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import minimize
 
-from mitoray.classifiers.linear import Arrays, roots, scaling, standardised
+from mitoray.classifiers.linear import Arrays, fit_scaling, signed_sqrt, standardise
 from mitoray.data.samples import Sample
 from mitoray.data.splits import Folds
-from mitoray.evaluation.metrics import count_metrics, judge, likeliest_best_threshold
+from mitoray.evaluation.metrics import choose_threshold, count_metrics, judge
 from mitoray.inference.candidates import Candidates
 from mitoray.numerics import logit, sigmoid
 from mitoray.training.features import label_candidates
@@ -64,7 +64,7 @@ class Refit:
     def margins(self, rows: Rows) -> np.ndarray:
         logits = self.slope * rows.logits + self.intercept
         if self.linear:
-            logits += standardised(self.linear, roots(rows.features)) @ self.linear["weights"]
+            logits += standardise(self.linear, signed_sqrt(rows.features)) @ self.linear["weights"]
         return np.asarray(logits - logit(self.threshold))
 
 
@@ -72,9 +72,9 @@ def refit(rows: Rows, images: np.ndarray, penalty: float | None) -> Refit:
     """On the images of a mask. The fit starts from the model as it is, and is held near it."""
     fitted = images[rows.images]
     old, labels = rows.logits[fitted], rows.labels[fitted]
-    features = roots(rows.features[fitted]) if penalty else np.empty((len(old), 0))
-    scales = scaling(features)
-    inputs = np.column_stack([old, np.ones(len(old)), standardised(scales, features)])
+    features = signed_sqrt(rows.features[fitted]) if penalty else np.empty((len(old), 0))
+    scales = fit_scaling(features)
+    inputs = np.column_stack([old, np.ones(len(old)), standardise(scales, features)])
     penalties = np.r_[STEADY_SLOPE, 0.1, np.full(features.shape[1], penalty or 0)]
 
     def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
@@ -85,7 +85,7 @@ def refit(rows: Rows, images: np.ndarray, penalty: float | None) -> Refit:
     change = minimize(loss, np.zeros(len(penalties)), jac=True, method="L-BFGS-B").x
     chances = sigmoid(old + inputs @ change)
     mitoses = sum(len(s.mitoses_um) for s, own in zip(rows.samples, images, strict=True) if own)
-    threshold = likeliest_best_threshold(chances, mitoses, rows.measure)
+    threshold = choose_threshold(chances, mitoses, rows.measure)
     weights = {"weights": change[2:], "bias": np.zeros(1)}
     return Refit(
         max(1 + change[0], 0.05), change[1], scales | weights if penalty else None, threshold

@@ -13,7 +13,7 @@ from mitoray.io.folders import Folder
 from mitoray.models.config import (
     BackboneSettings,
     FinetuneSettings,
-    RefereeSettings,
+    SecondStageSettings,
     SegmenterSettings,
 )
 from mitoray.search.ahba import AHBA, PaperAHBA
@@ -115,7 +115,7 @@ class Config(Settings):
     seed: int = Field(0, ge=0, lt=2**31)
     holdout: float = Field(0.2, ge=0, le=0.5)
     segmenter: SegmenterSettings = SegmenterSettings()
-    referee: RefereeSettings = RefereeSettings()
+    referee: SecondStageSettings = SecondStageSettings()
     backbone: BackboneSettings = BackboneSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     classifier: ClassifierSettings = ClassifierSettings()
@@ -135,7 +135,7 @@ class Config(Settings):
         return self
 
 
-def merged(base: Values, *layers: Mapping[str, Any]) -> Values:
+def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
     """Later layers win, key by key. A key may be a dotted path."""
     result = dict(base)
     for layer in layers:
@@ -144,7 +144,7 @@ def merged(base: Values, *layers: Mapping[str, Any]) -> Values:
             value = {rest: value} if rest else value
             if isinstance(value, Mapping):
                 below = result.get(head)
-                value = merged(below if isinstance(below, dict) else {}, value)
+                value = merge_settings(below if isinstance(below, dict) else {}, value)
             result[head] = value
     return result
 
@@ -153,21 +153,25 @@ def read_config_file(path: Path) -> Values:
     """A relative folder is looked for beside the file, and then in the working directory."""
     if not path.is_file():
         raise UsageError(f"{path}: no such configuration file. Check the path.")
-    values = merged({}, read_mapping(path))
+    values = merge_settings({}, read_mapping(path))
     for key in ("data", "test"):
         if key in values:
-            values[key] = [_located(entry, path.parent) for entry in folder_entries(values[key])]
-    validate(Config, merged({"finetune": {"epochs": 1}}, values), path)  # a preset may fine-tune
+            values[key] = [
+                _locate(entry, path.parent) for entry in list_folder_entries(values[key])
+            ]
+    validate(
+        Config, merge_settings({"finetune": {"epochs": 1}}, values), path
+    )  # a preset may fine-tune
     return values
 
 
-def folder_entries(listed: Any) -> list[Values]:
+def list_folder_entries(listed: Any) -> list[Values]:
     """One folder or several, each as a path or with its settings."""
     entries = listed if isinstance(listed, list | tuple) else [listed] * (listed is not None)
     return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
 
 
-def _located(entry: Values, beside: Path) -> Values:
+def _locate(entry: Values, beside: Path) -> Values:
     if "path" not in entry:
         return entry
     written = as_path(str(entry["path"]))
@@ -178,10 +182,10 @@ def _located(entry: Values, beside: Path) -> Values:
     return entry | {"path": written}
 
 
-def with_folders(values: Values, key: str, given: Any) -> Values:
+def add_folders(values: Values, key: str, given: Any) -> Values:
     """Adds folders to those listed under `key`. One that is listed keeps its settings."""
     entries: dict[Path, Values] = {}
-    for entry in folder_entries(values.get(key)) + folder_entries(given):
+    for entry in list_folder_entries(values.get(key)) + list_folder_entries(given):
         path = as_path(str(entry.get("path", "")))
         entries.setdefault(path.resolve(), entry | ({"path": path} if "path" in entry else {}))
     return values | {key: list(entries.values())}
@@ -191,5 +195,5 @@ def resolve(values: Values, defaults: Values | None = None) -> Config:
     preset = str(values.get("preset", "default"))
     if preset not in PRESETS:
         raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")
-    layers = merged(defaults or {}, PRESETS[preset], values)
+    layers = merge_settings(defaults or {}, PRESETS[preset], values)
     return validate(Config, layers, "Configuration")

@@ -7,12 +7,12 @@ import cv2
 import numpy as np
 
 from mitoray.data.samples import Sample, View
-from mitoray.data.transforms import random_turn, restain, vary_look, warp
+from mitoray.data.transforms import draw_affine, restain, vary_appearance, warp
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.candidates import Candidates, Segmenter, peaks
 from mitoray.io.images import Image
-from mitoray.models.config import STRIDE_PX, RefereeShape, Schooling
-from mitoray.progress import bar
+from mitoray.models.config import STRIDE_PX, SecondStageConfig, TrainingSettings
+from mitoray.progress import show_progress
 
 DISC_UM, IGNORED_UM = 3.5, 6.5
 NEIGHBOURS_UM = 9.0, 24.0
@@ -64,16 +64,16 @@ REFEREE_DIET = Diet(
 
 class CropSource:
     def __init__(
-        self, samples: Sequence[Sample], settings: Schooling, rng: np.random.Generator
+        self, samples: Sequence[Sample], settings: TrainingSettings, rng: np.random.Generator
     ) -> None:
         self.samples, self.settings, self.rng = samples, settings, rng
         self.images = [
-            View(s).read().at(settings.mpp) for s in bar("Loading images", items=samples)
+            View(s).read().at(settings.mpp) for s in show_progress("Loading images", items=samples)
         ]
         self.fields = [index for index, sample in enumerate(samples) if not sample.is_patch]
         self.patches = [index for index, sample in enumerate(samples) if sample.is_patch]
         self.diet = DIET_WITH_PATCHES if self.patches else SEGMENTER_DIET
-        if isinstance(settings, RefereeShape):
+        if isinstance(settings, SecondStageConfig):
             self.diet = REFEREE_DIET
         self.places = {
             "mitoses": _places({i: samples[i].mitoses_um for i in self.fields}),
@@ -108,7 +108,7 @@ class CropSource:
                 image = Image(restain(image.pixels, self.rng), image.mpp)
             return segmenter.candidates(image, MINING_CUT)
 
-        for index in bar("Mining false alarms", items=order[area_before < MINING_MM2]):
+        for index in show_progress("Mining false alarms", items=order[area_before < MINING_MM2]):
             found = seen(index)
             gaps = nearest_distance(found.points_um, self.samples[index].mitoses_um)
             wrong = found[gaps > MATCH_RADIUS_UM]
@@ -136,7 +136,7 @@ class CropSource:
         sample, image = self.samples[int(place[0])], self.images[int(place[0])]
         side_px = self.settings.crop_px
         centre_um = place[1:] + self.rng.uniform(-0.3, 0.3, 2) * side_px * image.mpp
-        turn = random_turn(self.rng, self.diet.most_shrunk)
+        turn = draw_affine(self.rng, self.diet.most_shrunk)
         pixels = warp(image.pixels, centre_um / image.mpp, turn, side_px)
         cells_um = centre_um + self.cells_px @ turn.T * image.mpp
         gaps = _gaps_um(cells_um, sample, centre_um, side_px * image.mpp)
@@ -145,7 +145,7 @@ class CropSource:
         if sample.is_patch:
             known &= nearest_distance(cells_um, sample.centre_um) <= NEIGHBOURS_UM[1]
         shape = (side_px // STRIDE_PX,) * 2
-        pixels = vary_look(pixels, self.rng, self.settings.stain_jitter)
+        pixels = vary_appearance(pixels, self.rng, self.settings.stain_jitter)
         return pixels, (gaps <= DISC_UM).reshape(shape), known.reshape(shape)
 
 

@@ -21,10 +21,16 @@ from mitoray.inference.candidates import LOWEST_LOGIT, Candidates, Segmenter, ti
 from mitoray.inference.extractor import Embedder, Referee
 from mitoray.inference.familiarity import look_of
 from mitoray.inference.pipeline import centre_candidates
-from mitoray.models.config import BackboneShape, Columns, Layout, RefereeShape, SegmenterShape
+from mitoray.models.config import (
+    BackboneConfig,
+    Columns,
+    FeatureLayout,
+    SecondStageConfig,
+    SegmenterConfig,
+)
 from mitoray.models.engines import Runner, open_network
 from mitoray.progress import Curve
-from mitoray.storage import key_of, read_whole, write_atomically
+from mitoray.storage import compute_key, read_whole, write_atomically
 from mitoray.training.plan import Plan
 from mitoray.training.run import Run
 
@@ -49,7 +55,7 @@ class ArrayCache:
         return self.folder / key[:2] / f"{key}.safetensors"
 
 
-Shape = TypeVar("Shape", RefereeShape, SegmenterShape, BackboneShape)
+Shape = TypeVar("Shape", SecondStageConfig, SegmenterConfig, BackboneConfig)
 NOTES = "network.json"
 
 
@@ -62,22 +68,22 @@ class NetworkNotes(BaseModel, Generic[Shape]):
     channels: tuple[int, ...] = ()
 
 
-class SegmenterNotes(NetworkNotes[SegmenterShape]):
+class SegmenterNotes(NetworkNotes[SegmenterConfig]):
     pass
 
 
-class RefereeNotes(NetworkNotes[RefereeShape]):
+class RefereeNotes(NetworkNotes[SecondStageConfig]):
     pass
 
 
-class BackboneNotes(NetworkNotes[BackboneShape]):
+class BackboneNotes(NetworkNotes[BackboneConfig]):
     pass
 
 
 NOTES_OF: dict[type, Any] = {
-    SegmenterShape: SegmenterNotes,
-    RefereeShape: RefereeNotes,
-    BackboneShape: BackboneNotes,
+    SegmenterConfig: SegmenterNotes,
+    SecondStageConfig: RefereeNotes,
+    BackboneConfig: BackboneNotes,
 }
 """Named classes, which unlike a generic's instances can be sent to a worker."""
 
@@ -148,7 +154,7 @@ class Study:
 
     key: str
     features: np.ndarray
-    layout: Layout
+    layout: FeatureLayout
     cases: np.ndarray
     points_um: np.ndarray
     prior: np.ndarray
@@ -196,7 +202,7 @@ def require_both_classes(labels: np.ndarray) -> np.ndarray:
 
 
 def build_study(
-    views: Sequence[Embedded], plan: Plan, sources: object, backbone: NetworkNotes[BackboneShape]
+    views: Sequence[Embedded], plan: Plan, sources: object, backbone: NetworkNotes[BackboneConfig]
 ) -> Study:
     """`sources` identifies the networks that the views went through."""
     samples, candidates, features, verdicts = zip(*views, strict=True)
@@ -224,11 +230,11 @@ def build_study(
     weight = 0 if patches_only else config.classifier.segmenter_weight
     groups = [sorted(group) for group in plan.folds.groups]
     content = [(sample.key, sample.case) for sample in samples]
-    table, layout = np.concatenate([part for part in features if len(part)]), Layout()
+    table, layout = np.concatenate([part for part in features if len(part)]), FeatureLayout()
     if backbone.channels and (shape := backbone.shape).layers:
-        layout = Layout(shape.layers, backbone.channels, shape.pool_um, table.shape[1])
+        layout = FeatureLayout(shape.layers, backbone.channels, shape.pool_um, table.shape[1])
     return Study(
-        key=key_of(sources, content, sizes, groups, weight, config.seed),
+        key=compute_key(sources, content, sizes, groups, weight, config.seed),
         features=table,
         layout=layout,
         cases=np.repeat(np.unique([s.case for s in samples], return_inverse=True)[1], sizes),
@@ -254,10 +260,10 @@ def _above(cut: float, view: View, peaks: Candidates) -> Candidates:
 class _Look:
     """A worker's job: a view's peaks, unless they are known, and with a backbone its features."""
 
-    segmenter: Network[SegmenterShape] | None
-    backbone: Network[BackboneShape] | None = None
+    segmenter: Network[SegmenterConfig] | None
+    backbone: Network[BackboneConfig] | None = None
     cut: float = LOWEST_LOGIT
-    referee: Network[RefereeShape] | None = None
+    referee: Network[SecondStageConfig] | None = None
 
     def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, Arrays]:
         view, peaks = task
@@ -288,14 +294,14 @@ class Extractor:
     def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
         self.plan, self.workers = plan, workers
         self.cache = ArrayCache(run.folder / "features")
-        self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneShape)
+        self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneConfig)
         self.looks: dict[str, np.ndarray] = {}  # of the images whose features were asked for
         self.segmenter = self.referee = None
         if plan.segmenter_key:
             folder = run.stage("segmenter", plan.segmenter_key)
-            self.segmenter = StoredNetwork(folder, SegmenterShape)
+            self.segmenter = StoredNetwork(folder, SegmenterConfig)
         if plan.referee_key:
-            self.referee = StoredNetwork(run.stage("referee", plan.referee_key), RefereeShape)
+            self.referee = StoredNetwork(run.stage("referee", plan.referee_key), SecondStageConfig)
 
     @cached_property
     def cut(self) -> float:
@@ -367,9 +373,9 @@ class Extractor:
         return Candidates(**arrays) if arrays else None
 
     def _peaks_key(self, view: View) -> str:
-        return key_of("peaks", view.identity, self.segmenter and self.segmenter.identity)
+        return compute_key("peaks", view.identity, self.segmenter and self.segmenter.identity)
 
     def _features_key(self, view: View, peaks: Candidates) -> str:
         points_um = _above(self.cut, view, peaks).points_um
         networks = [stored.identity for stored in (self.backbone, self.referee) if stored]
-        return key_of("features", view.identity, *networks, points_um.tolist())
+        return compute_key("features", view.identity, *networks, points_um.tolist())

@@ -7,8 +7,8 @@ from mitoray.evaluation.report import RunStory, render_report
 from mitoray.evaluation.scores import assess
 from mitoray.inference.bundle import Bundle
 from mitoray.inference.pipeline import Pipeline
-from mitoray.progress import notice
-from mitoray.storage import key_of, write_atomically
+from mitoray.progress import log
+from mitoray.storage import compute_key, write_atomically
 from mitoray.training import history
 from mitoray.training.config import Config
 from mitoray.training.features import Extractor
@@ -68,7 +68,7 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         history.keep_current(run)
         extractor = Extractor(run, plan, workers)
         session = Session(run, extractor)
-        request = key_of(classifier.name, search.identity)
+        request = compute_key(classifier.name, search.identity)
         tuning = record.tuning
         if tuning is None or tuning.request != request:
             more = search.trials * (search.name != "none")
@@ -80,12 +80,14 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         held = session.choice_of(bundle.manifest)
         scores = f"{choice.score:.4f} against its {held.score:.4f} on the same folds"
         if choice.beats(held):
-            notice(
+            log.info(
                 f"Replacing the bundle: the search reached {scores}. 'mitoray rollback' undoes it."
             )
             bundle = pack(run, extractor, choice)
         else:
-            notice(f"Kept the bundle: the search reached {scores}, which is no gain beyond noise.")
+            log.info(
+                f"Kept the bundle: the search reached {scores}, which is no gain beyond noise."
+            )
         report = _report(run, extractor, session.journal, bundle)
         record = record.model_copy(update={"study": session.study.key, "tuning": None})
         history.install(run, bundle.manifest.model_id, record, report, "tune")
@@ -100,7 +102,7 @@ def _tell_replacement(run: Run, plan: Plan, before: Bundle, after: Bundle) -> No
         comparison = (
             f" On the held-out images, its {name} was {' and the new one has '.join(scores)}."
         )
-    notice(
+    log.info(
         f"The run's earlier model, {before.manifest.model_id}, is kept.{comparison}"
         " 'mitoray rollback' returns to it."
     )

@@ -10,7 +10,7 @@ from mitoray.errors import UsageError
 from mitoray.evaluation.scores import Evaluation
 from mitoray.inference.bundle import MANIFEST, Bundle, Manifest, copy_bundle, open_bundle
 from mitoray.search.trials import Trial
-from mitoray.storage import StoredPath, key_of, write_atomically
+from mitoray.storage import StoredPath, compute_key, write_atomically
 from mitoray.training.features import is_stored
 from mitoray.training.plan import Plan
 from mitoray.training.run import RECORD, REPORT, Record, Run, read_record
@@ -33,7 +33,7 @@ class Status(BaseModel, frozen=True):
 
 
 def quality_path(run: Run, manifest: Manifest, plan: Plan) -> Path:
-    test = key_of(plan.test.identity)
+    test = compute_key(plan.test.identity)
     return run.stage("models", manifest.model_id) / f"quality-{test}.json"
 
 

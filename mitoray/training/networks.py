@@ -13,10 +13,10 @@ from mitoray.errors import UsageError
 from mitoray.inference.bundle import NetworkFiles, file_name
 from mitoray.inference.candidates import Candidates, Segmenter
 from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import BackboneShape, RefereeShape, SegmenterShape
+from mitoray.models.config import BackboneConfig, SecondStageConfig, SegmenterConfig
 from mitoray.models.segmenter import SegmenterNetwork
 from mitoray.models.torch_support import export
-from mitoray.progress import Curve, bar
+from mitoray.progress import Curve, show_progress
 from mitoray.training.config import Config
 from mitoray.training.crops import CropSource
 from mitoray.training.features import (
@@ -85,7 +85,7 @@ def _prepare(config: Config) -> None:
 
 def _trained(
     network: SegmenterNetwork, samples: Sequence[Sample], config: Config, device: str
-) -> Network[SegmenterShape]:
+) -> Network[SegmenterConfig]:
     _prepare(config)
     shape, mine_at = config.segmenter.shape(), config.segmenter.mine_at
     crops = CropSource(samples, config.segmenter, np.random.default_rng(config.seed))
@@ -95,10 +95,10 @@ def _trained(
 
 def _schooled(
     network: SegmenterNetwork,
-    first: Network[SegmenterShape],
+    first: Network[SegmenterConfig],
     samples: Sequence[Sample],
     config: Config,
-) -> Network[RefereeShape]:
+) -> Network[SecondStageConfig]:
     """The referee, which learns from the false alarms of the `first` network."""
     _prepare(config)
     shape = config.referee.shape()
@@ -116,10 +116,10 @@ def _finetuned(
     found: Sequence[Candidates],
     config: Config,
     device: str,
-) -> Network[BackboneShape]:
-    patches, labels, shape = [], [], network.shape
+) -> Network[BackboneConfig]:
+    patches, labels, shape = [], [], network.config
     side_px = 2 * round(MARGIN * shape.patch_px / 2)
-    for sample, own in zip(bar("Cutting patches", items=samples), found, strict=True):
+    for sample, own in zip(show_progress("Cutting patches", items=samples), found, strict=True):
         patches.append(View(sample).read().patches(own.points_um, side_px, shape.mpp))
         labels.append(label_candidates(sample, own.points_um))
     examples = np.concatenate(patches), require_both_classes(np.concatenate(labels))
@@ -128,9 +128,9 @@ def _finetuned(
     return _exported_backbone(network, curve)
 
 
-def _exported_backbone(network: BackboneNetwork, curve: Curve | None) -> Network[BackboneShape]:
-    contents = export(network, network.shape.patch_px, any_size=False)
-    return _packed("backbone", contents, network.shape, curve=curve, channels=network.channels)
+def _exported_backbone(network: BackboneNetwork, curve: Curve | None) -> Network[BackboneConfig]:
+    contents = export(network, network.config.patch_px, any_size=False)
+    return _packed("backbone", contents, network.config, curve=curve, channels=network.channels)
 
 
 def _packed(role: str, contents: dict[str, bytes], shape: object, **more: object) -> Network[Any]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mitoray.data.discovery import check_shared_mpp, read_dataset
 from mitoray.data.samples import Dataset, Sample
-from mitoray.data.splits import Folds, _deal, _group, spare_cases, split
+from mitoray.data.splits import Folds, _deal, _group, choose_spare_cases, split
 from mitoray.data.synthetic import is_synthetic
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
-from mitoray.storage import as_path, digest_of, key_of, reachable
+from mitoray.storage import as_path, compute_key, digest_file, reach_path
 from mitoray.training.config import FOR_FIELDS_WITH_PATCHES, FOR_PATCHES, Config, Values, resolve
 
 CASES_TO_SPARE = 10
@@ -40,7 +40,7 @@ class Plan:
         per_mitosis = self.config.segmenter.candidates_per_mitosis
         if self.referee_key:
             settings["referee"] = self.referee_key
-        return key_of(settings, samples, self.segmenter_key, self.backbone_key, per_mitosis)
+        return compute_key(settings, samples, self.segmenter_key, self.backbone_key, per_mitosis)
 
     @cached_property
     def extra_patches(self) -> list[Sample]:
@@ -94,7 +94,7 @@ def make_plan(values: Values) -> Plan:
         check_comparable(test, training.positive, detects=bool(training.fields))
         _check_apart(training, test)
     elif config.holdout and len({sample.case for sample in training.scored}) >= CASES_TO_SPARE:
-        spared = spare_cases(training.scored, config.holdout, config.seed)
+        spared = choose_spare_cases(training.scored, config.holdout, config.seed)
         test = Dataset(tuple(s for s in training.scored if s.case in spared), training.positive)
         training = training.without(spared)
     _check_classes(training, config)
@@ -107,10 +107,10 @@ def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str, s
     if training.fields:
         settings = config.segmenter.model_dump(exclude={"weights", "candidates_per_mitosis"})
         start = _weights_key(config.segmenter.weights, "segmenter", config.seed)
-        segmenter_key = key_of(settings, start, samples, config.seed)
+        segmenter_key = compute_key(settings, start, samples, config.seed)
         if config.referee.steps:
             start = _weights_key(config.referee.weights, "referee", config.seed)
-            referee_key = key_of(
+            referee_key = compute_key(
                 config.referee.model_dump(exclude={"weights"}), start, segmenter_key
             )
     parts: list[object] = [
@@ -119,22 +119,22 @@ def _network_keys(training: Dataset, config: Config) -> tuple[str | None, str, s
     ]
     if config.backbone.name.startswith("local-dir:"):
         folder = Path(config.backbone.name.removeprefix("local-dir:"))
-        parts.append([digest_of(path) for path in sorted(folder.glob("*")) if path.is_file()])
+        parts.append([digest_file(path) for path in sorted(folder.glob("*")) if path.is_file()])
     if config.finetune.epochs:
         cases = [sample.case for sample in training.samples]
         parts += [config.finetune.model_dump(), samples, cases, config.seed, segmenter_key]
         parts.append(config.segmenter.candidates_per_mitosis)
-    return segmenter_key, key_of(*parts), referee_key
+    return segmenter_key, compute_key(*parts), referee_key
 
 
 def _weights_key(weights: str, section: str, seed: int) -> object:
     if weights in ("pretrained", "random"):
         return weights, seed if weights == "random" else None
-    if not reachable(weights).is_file():
+    if not reach_path(weights).is_file():
         raise UsageError(
             f"{weights}: no such file. Set {section}.weights to a checkpoint, or to 'pretrained'."
         )
-    return digest_of(as_path(weights))
+    return digest_file(as_path(weights))
 
 
 def _check_classes(training: Dataset, config: Config) -> None:

@@ -15,14 +15,14 @@ from mitoray.errors import MitorayError, UsageError
 from mitoray.geometry import as_points
 from mitoray.inference.bundle import MANIFEST, Bundle, open_bundle
 from mitoray.io.regions import Region
-from mitoray.progress import notice
+from mitoray.progress import log
 from mitoray.storage import (
     LOCK,
     StoredPath,
     digest_bytes,
-    exclusive,
     is_remote,
-    reachable,
+    lock_folder,
+    reach_path,
     read_whole,
     write_atomically,
 )
@@ -134,7 +134,7 @@ def _is_harmless(path: Path) -> bool:
 
 class Run:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = reachable(folder)
+        self.folder = reach_path(folder)
         self.record_path = self.folder / RECORD
         self.pending_path = self.folder / "pending.json"
         self.bundle_folder = self.folder / "bundle"
@@ -152,7 +152,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with exclusive(self.folder):
+        with lock_folder(self.folder):
             if not is_remote(self.folder):
                 # Left by a killed command. Other folders may be another command's, at work.
                 patterns = (".*.draft", *(f"{stage}/**/.*.draft" for stage in STAGES))
@@ -188,7 +188,7 @@ class Run:
         if path.exists() and (content := read_whole(path)) != (stored or "").encode():
             kept = self.folder / f"config-edited-{digest_bytes(content)[:6]}.yaml"
             write_atomically(kept, content)
-            notice(f"{path}: had been edited. That version is kept as {kept.name}.")
+            log.warning(f"{path}: had been edited. That version is kept as {kept.name}.")
         write_atomically(path, text)
 
     def stage(self, name: str, key: str) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -33,7 +34,7 @@ from mitoray.inference.extractor import REJECTED_LOGIT
 from mitoray.inference.familiarity import Home
 from mitoray.inference.pipeline import fused, probability
 from mitoray.numerics import sigmoid
-from mitoray.progress import Curve, CurveRecorder, notice
+from mitoray.progress import Curve, CurveRecorder, log
 from mitoray.search.trials import UNTUNED, Trial
 from mitoray.storage import write_atomically
 from mitoray.training.config import SearchSettings
@@ -204,7 +205,7 @@ class Session:
                 trial = partial(Objective(self.study, self.workers.device).trial, kind, first)
                 self.journal.add(kind, UNTUNED, first, self.workers.call(f"Scoring {kind}", trial))
         if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
-            notice(f"{len(errors)} trials failed, the last with: {errors[-1]}")
+            log.warning(f"{len(errors)} trials failed, the last with: {errors[-1]}")
 
     def choose(self, classifier: ClassifierSettings, search: SearchSettings, own: bool) -> Choice:
         """From all the trials, or from those that `search` alone calls for."""
@@ -256,7 +257,7 @@ class Session:
         return self.workers.call("Scoring a linear model", trial).logits
 
     def _part(self, trial: Trial) -> Part:
-        return Part(trial.classifier, trial.parameters, self.journal.logits(trial))
+        return Part(cast(Kind, trial.classifier), trial.parameters, self.journal.logits(trial))
 
 
 LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")

@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
-from mitoray.data.transforms import random_turn, vary_look, warp
+from mitoray.data.transforms import draw_affine, vary_appearance, warp
 from mitoray.inference.candidates import Segmenter
 from mitoray.models.backbone import BackboneNetwork
 from mitoray.models.config import FinetuneSettings
 from mitoray.models.segmenter import SegmenterNetwork
 from mitoray.models.torch_support import descent, torch_runner, training_pass
-from mitoray.progress import Curve, CurveRecorder, bar
+from mitoray.progress import Curve, CurveRecorder, show_progress
 from mitoray.training.crops import CropSource
 
 AVERAGE_EVERY = 10
@@ -35,7 +35,7 @@ def train_segmenter(
     recorder = CurveRecorder("Dice")
     # On a GPU the default average divides in place, which fails on BatchNorm's integer counters.
     average = AveragedModel(network, avg_fn=get_swa_avg_fn(), use_buffers=True)
-    for step in bar(label, items=range(settings.steps)):
+    for step in show_progress(label, items=range(settings.steps)):
         if step in mining_steps:
             crops.mine(segmenter)
         pixels, targets, known = (torch.from_numpy(array).to(device) for array in crops.batch())
@@ -83,12 +83,12 @@ def finetune(
     drawn = rng.choice(len(labels), (steps, settings.batch_size), p=chance / chance.sum())
 
     def varied(patch: np.ndarray) -> np.ndarray:
-        centre_px = len(patch) / 2 + rng.uniform(-1, 1, 2) * SHIFT_UM / network.shape.mpp
-        turned = warp(patch, centre_px, random_turn(rng), network.shape.patch_px)
-        return vary_look(turned, rng, settings.stain_jitter)
+        centre_px = len(patch) / 2 + rng.uniform(-1, 1, 2) * SHIFT_UM / network.config.mpp
+        turned = warp(patch, centre_px, draw_affine(rng), network.config.patch_px)
+        return vary_appearance(turned, rng, settings.stain_jitter)
 
     recorder = CurveRecorder("Accuracy")
-    for batch in bar("Fine-tuning the backbone", items=drawn):
+    for batch in show_progress("Fine-tuning the backbone", items=drawn):
         pixels = torch.tensor(np.stack([varied(patches[index]) for index in batch]), device=device)
         targets = torch.tensor(labels[batch], device=device)
         with training_pass(device):

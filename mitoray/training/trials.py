@@ -15,12 +15,12 @@ from mitoray.classifiers.kinds import (
     Learner,
     MemberKind,
     Parameters,
-    learner,
     load_scorer,
+    make_learner,
 )
 from mitoray.device import openmp_threads
 from mitoray.errors import MitorayError
-from mitoray.models.config import ALL, Columns, Layout, taken
+from mitoray.models.config import ALL, Columns, FeatureLayout, select_columns
 from mitoray.progress import CurveRecorder
 from mitoray.search.swarm import Axis
 from mitoray.search.trials import Trial
@@ -42,7 +42,7 @@ def untuned(classifier: ClassifierSettings, kind: Kind) -> Parameters:
     return classifier.untuned(kind) | PLAIN_ROWS
 
 
-def trial_space(kind: Kind, layout: Layout, fixed: tuple[str, ...] = ()) -> dict[str, Axis]:
+def trial_space(kind: Kind, layout: FeatureLayout, fixed: tuple[str, ...] = ()) -> dict[str, Axis]:
     axes = {
         name: (Axis.integers if isinstance(span.low, int) else Axis)(span.low, span.high, span.log)
         for name, span in SPACES[kind].items()
@@ -73,11 +73,11 @@ class Objective:
     learners: dict[tuple[MemberKind, int | None, Columns], Learner] = field(default_factory=dict)
 
     def trial(
-        self, kind: MemberKind, parameters: Parameters, bars: Sequence[float] = ()
+        self, kind: MemberKind, parameters: Parameters, prune_below: Sequence[float] = ()
     ) -> Progress:
         """Stops after the first fold at which the mean score is below that fold's bar."""
         for fold, progress in enumerate(self.folds(kind, parameters)):
-            if fold < len(bars) and np.mean(progress.fold_scores) < bars[fold]:
+            if fold < len(prune_below) and np.mean(progress.fold_scores) < prune_below[fold]:
                 break
         return progress
 
@@ -87,7 +87,7 @@ class Objective:
         for index, fold in enumerate(study.folds):
             model = self.fit(kind, parameters, index)
             if len(fold.predicted):
-                features = taken(study.features[fold.predicted], study.columns(parameters))
+                features = select_columns(study.features[fold.predicted], study.columns(parameters))
                 logits[fold.predicted] = load_scorer(kind, model, openmp_threads())(features)
             if not np.isfinite(logits).all():
                 raise MitorayError(f"The {kind} diverged. Lower classifier.{kind}.learning_rate.")
@@ -106,8 +106,8 @@ class Objective:
         study, columns = self.study, self.study.columns(parameters)
         rows = slice(None) if fold is None else study.folds[fold].fitted
         if (kind, fold, columns) not in self.learners:
-            table = lambda: taken(study.features[rows], columns), study.labels[rows]
-            self.learners[kind, fold, columns] = learner(
+            table = lambda: select_columns(study.features[rows], columns), study.labels[rows]
+            self.learners[kind, fold, columns] = make_learner(
                 kind, *table, self.device, openmp_threads()
             )
         own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}

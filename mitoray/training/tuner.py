@@ -11,15 +11,15 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from mitoray.classifiers.kinds import Kind, Parameters
-from mitoray.cluster.connection import environment, signals_deferred
+from mitoray.cluster.connection import defer_signals, set_environment
 from mitoray.cluster.placement import Placement
-from mitoray.cluster.pool import ATTEMPTS, PATIENCE_S, waiting_notice
-from mitoray.device import DeviceError, gpu_fault
+from mitoray.cluster.pool import ATTEMPTS, PATIENCE_S, report_waiting
+from mitoray.device import DeviceError, find_gpu_fault
 from mitoray.errors import MitorayError
-from mitoray.progress import bar
+from mitoray.progress import show_progress
 from mitoray.search.adapter import STEP, SwarmSearch, domain_of
 from mitoray.search.swarm import Axis, Screened
-from mitoray.search.trials import UNTUNED, Standings, running_means
+from mitoray.search.trials import UNTUNED, Pruner, running_means
 from mitoray.training.config import SWARMS, SearchSettings
 from mitoray.training.trials import Journal, Objective, Progress
 
@@ -38,7 +38,7 @@ class Ledger(Searcher):
     ) -> None:
         super().__init__(metric="score", mode="max")
         self.journal, self.kind, self.untuned, self.search = journal, kind, untuned, search
-        self.standings = Standings()
+        self.standings = Pruner()
         self.in_flight: dict[str, tuple[str, Parameters]] = {}
         self.advance: Callable[[], object] = lambda: None
         self.fault: Exception | None = None
@@ -75,8 +75,8 @@ class Ledger(Searcher):
         label, self.untuned_due = UNTUNED if self.untuned_due else self.search.label, False
         self.in_flight[trial_id] = label, parameters
         stoppable = self.search.stop_early and label != UNTUNED
-        bars = self.standings.bars() if stoppable else []
-        return {"kind": self.kind, "parameters": parameters, "bars": bars}
+        prune_below = self.standings.prune_below() if stoppable else []
+        return {"kind": self.kind, "parameters": parameters, "bars": prune_below}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -139,7 +139,7 @@ class TrialWorker(tune.Trainable):
         except DeviceError as error:
             return error
         except Exception as error:  # a retry would fail alike; Tune retries only a dead worker
-            if self.objective.device == "cuda" and gpu_fault():
+            if self.objective.device == "cuda" and find_gpu_fault():
                 raise  # this process has lost its GPU for good, so Tune must replace it
             return f"{type(error).__name__}: {error}"
 
@@ -170,7 +170,7 @@ class _Watch(tune.Callback):
         if self.ledger.fault:
             raise self.ledger.fault
         if time.monotonic() > self.patient_until:
-            waiting_notice(self.placement)
+            report_waiting(self.placement)
             self.patient_until = float("inf")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -182,9 +182,9 @@ def run_trials(objective: Objective, ledger: Ledger, count: int, placement: Plac
     trainable = tune.with_parameters(TrialWorker, objective=objective, placement=placement)
     with (
         tempfile.TemporaryDirectory(prefix="mitoray-tune-") as storage,
-        environment(TUNE_ENVIRONMENT),
-        bar(f"Tuning {ledger.kind} with {ledger.search.name}", count) as progress,
-        signals_deferred() as signals,
+        set_environment(TUNE_ENVIRONMENT),
+        show_progress(f"Tuning {ledger.kind} with {ledger.search.name}", count) as progress,
+        defer_signals() as signals,
     ):
         ledger.advance = progress.update
         tune.Tuner(

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss
 from sklearn.utils.estimator_checks import check_estimator
 
 from mitoray.classifiers.dbn import RBM, DBNClassifier
-from mitoray.classifiers.kinds import SPACES, ClassifierSettings, learner, load_scorer
+from mitoray.classifiers.kinds import SPACES, ClassifierSettings, load_scorer, make_learner
 from mitoray.progress import CurveRecorder
 
 
@@ -88,7 +88,7 @@ def test_a_stored_classifier_separates_new_rows_and_repeats_with_its_seed(kind):
     parameters = ClassifierSettings().untuned(kind)
     assert all(span.low <= parameters[name] <= span.high for name, span in SPACES[kind].items())
     assert parameters.keys() == SPACES[kind].keys()
-    rows = learner(kind, lambda: features[:700], labels[:700], "cpu", 2)
+    rows = make_learner(kind, lambda: features[:700], labels[:700], "cpu", 2)
     model = rows.fit(parameters, np.ones(700), seed=1)
     assert (
         model
@@ -103,7 +103,7 @@ def test_trees_boosted_on_shards_join_into_one_model_of_the_right_columns(trees)
     features = np.random.default_rng(0).normal(size=(600, 200)).astype(np.float32)
     labels, curve = features[:, 0] + features[:, 199] - features[:, 100] > 0, CurveRecorder("")
     parameters = ClassifierSettings().untuned("xgboost") | {"trees": trees}
-    rows = learner("xgboost", lambda: features, labels, "cpu", 1)
+    rows = make_learner("xgboost", lambda: features, labels, "cpu", 1)
     logits = load_scorer("xgboost", rows.fit(parameters, np.ones(600), 0, curve), 1)(features)
     assert list(rows.quantised) == [6]
     assert log_loss(labels, expit(logits)) == pytest.approx(curve.values[-1][0], abs=1e-5)
@@ -114,7 +114,7 @@ def test_our_boosting_loop_gives_what_xgboosts_own_gives():
     rng = np.random.default_rng(0)
     features, weights = rng.normal(size=(300, 8)).astype(np.float32), rng.uniform(0.5, 2, 300)
     labels, chosen = features[:, 0] > 0.8, {"max_depth": 3, "colsample_bytree": 1.0}
-    model = learner("xgboost", lambda: features, labels, "cpu", 1).fit(
+    model = make_learner("xgboost", lambda: features, labels, "cpu", 1).fit(
         chosen | {"trees": 9}, weights, 0
     )
     rows = xgboost.QuantileDMatrix(features, labels, max_bin=32)

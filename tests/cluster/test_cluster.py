@@ -168,8 +168,8 @@ def test_a_deployed_service_keeps_its_scaling_and_outlives_one_beside_it(
         deployments = cluster.get("api/serve/applications/")["applications"]["mitoray"][
             "deployments"
         ]
-        scaling = deployments["segmentation"]["deployment_config"]["autoscaling_config"]
-        assert (scaling["max_replicas"], scaling["target_ongoing_requests"]) == (4, 3)
+        fit_scaling = deployments["segmentation"]["deployment_config"]["autoscaling_config"]
+        assert (fit_scaling["max_replicas"], fit_scaling["target_ongoing_requests"]) == (4, 3)
         with pytest.raises(MitorayError, match=r"Stop one of them: .*mitoray:segmentation"):
             mitoray.detect(run, field, out=tmp_path / "out", **beside)
         with pytest.raises(MitorayError, match=f"--port {port} to serve beside"):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import mitoray
-from mitoray.cluster.connection import embedded_ray
+from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.placement import Placement
 from mitoray.device import cpu_count
 from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
@@ -15,7 +15,7 @@ from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait
 
 def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
     environment, others = dict(os.environ), set(psutil.Process().children(recursive=True))
-    with embedded_ray():
+    with start_embedded_ray():
         import ray
 
         settled = ray.remote(

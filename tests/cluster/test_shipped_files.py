@@ -13,7 +13,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
-from mitoray.cluster.nodes import node_types_of
+from mitoray.cluster.nodes import read_node_types
 from mitoray.cluster.placement import Node
 from mitoray.training.config import PRESETS
 
@@ -43,7 +43,7 @@ def test_the_cluster_fits_rays_schema_scales_from_zero_and_is_closed():
 
 def test_with_rays_defaults_added_a_node_logs_in_sees_its_gpu_and_installs_nothing():
     config = prepare_config(read("cluster.yaml"))
-    assert node_types_of(config) == {Node(8, 1): 4}
+    assert read_node_types(config) == {Node(8, 1): 4}
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []
     assert "'.[aws]'" in (ROOT / "Dockerfile").read_text()
     docker, (login,) = config["docker"], config["initialization_commands"]

@@ -17,18 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mitoray
 from mitoray import MitorayError
 from mitoray.classifiers.dbn import RBM
-from mitoray.classifiers.kinds import ClassifierSettings, learner
+from mitoray.classifiers.kinds import ClassifierSettings, make_learner
 from mitoray.data.synthetic import draw_field
-from mitoray.device import gpu_fault
+from mitoray.device import find_gpu_fault
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.pipeline import Pipeline
 from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import BackboneShape, SegmenterShape
+from mitoray.models.config import BackboneConfig, SegmenterConfig
 from mitoray.models.segmenter import SegmenterNetwork
 from mitoray.models.torch_support import training_pass
 from tests.helpers import QUICK, cli
 
-without_gpu = pytest.mark.skipif(not gpu_fault(), reason="this machine has a GPU that works")
+without_gpu = pytest.mark.skipif(not find_gpu_fault(), reason="this machine has a GPU that works")
 
 
 class Kernels(TorchDispatchMode):
@@ -62,7 +62,7 @@ def test_weights_are_averaged_in_the_way_that_torch_takes_on_a_gpu(fields, tmp_p
 
 @pytest.mark.parametrize("pool_um", [(8,), (4, 8)])
 def test_fine_tuning_needs_no_kernel_that_triton_must_compile(pool_um):
-    shape = BackboneShape(name="test_resnet", patch_px=96, pool_um=pool_um, neck=True)
+    shape = BackboneConfig(name="test_resnet", patch_px=96, pool_um=pool_um, neck=True)
     kernels = kernels_of_a_step(BackboneNetwork(shape))
     assert kernels.arguments_of("convolution_backward")
     assert not any(_is_outer_product(*args) for args in kernels.arguments_of("bmm"))
@@ -71,8 +71,8 @@ def test_fine_tuning_needs_no_kernel_that_triton_must_compile(pool_um):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: SegmenterNetwork(SegmenterShape()),
-        lambda: BackboneNetwork(BackboneShape(name="inception_v3", patch_px=96)),
+        lambda: SegmenterNetwork(SegmenterConfig()),
+        lambda: BackboneNetwork(BackboneConfig(name="inception_v3", patch_px=96)),
     ],
 )
 def test_no_average_pool_takes_its_gradient_channels_last(build):
@@ -111,7 +111,7 @@ def test_a_gpus_networks_meet_one_thread_each_and_few_shapes(run, monkeypatch):
 @without_gpu
 @pytest.mark.filterwarnings("ignore:.*GPU")
 def test_xgboost_does_not_move_to_the_cpu_in_silence():
-    trees = learner("xgboost", lambda: np.eye(20), np.arange(20) < 9, "cuda", 1)
+    trees = make_learner("xgboost", lambda: np.eye(20), np.arange(20) < 9, "cuda", 1)
     with pytest.raises(MitorayError, match="XGBoost cannot use the GPU"):
         trees.fit(ClassifierSettings().untuned("xgboost"), np.ones(20), 0)
 

@@ -8,7 +8,7 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
 from mitoray.data.discovery import read_dataset
-from mitoray.data.splits import balanced_folds
+from mitoray.data.splits import deal_folds
 from mitoray.io.folders import Folder
 from tests.helpers import lay_out, write_patches
 
@@ -104,7 +104,7 @@ def test_folders_with_other_positive_labels_need_the_configuration(tmp_path, fie
 )
 def test_each_case_is_in_one_fold_and_each_fold_has_a_mitosis(images, count, seed):
     cases, mitoses = zip(*images, strict=True)
-    folds = balanced_folds(cases, mitoses, count, seed)
+    folds = deal_folds(cases, mitoses, count, seed)
     assert sorted(case for fold in folds for case in fold) == sorted(set(cases))
     positive = {case for case, number in images if number}
     assert len(folds) == max(1, min(count, len(positive)))

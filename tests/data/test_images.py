@@ -8,7 +8,7 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
 from mitoray.data.samples import View
-from mitoray.data.transforms import oriented, random_turn, restain, warp
+from mitoray.data.transforms import draw_affine, orient, restain, warp
 from mitoray.io.images import Image
 from mitoray.io.reading import read_image
 
@@ -35,7 +35,7 @@ def test_a_point_keeps_its_place_in_micrometres(x, y, mpp):
 
 @given(st.integers(0, 1000))
 def test_a_warped_crop_shows_what_its_matrix_says(seed):
-    turn, centre = random_turn(np.random.default_rng(seed)), np.array([92.0, 85.0])
+    turn, centre = draw_affine(np.random.default_rng(seed)), np.array([92.0, 85.0])
     seen = centre_of_mass(warp(dotted(100, 80), centre, turn, 64)) - 32
     assert centre + turn @ seen == pytest.approx([100, 80], abs=0.2)
 
@@ -53,7 +53,7 @@ def test_a_view_maps_points_back_to_its_sample(tmp_path, copy):
 def test_the_eight_orientations_differ_and_no_jitter_changes_nothing():
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (6, 6, 3), np.uint8)
-    assert len({oriented(pixels, way).tobytes() for way in range(8)}) == 8
+    assert len({orient(pixels, way).tobytes() for way in range(8)}) == 8
     assert (restain(pixels, rng, strength=0) == pixels).all()
     assert (restain(pixels, rng) != pixels).any()
 

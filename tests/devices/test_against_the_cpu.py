@@ -9,13 +9,13 @@ from sklearn.datasets import make_classification
 from sklearn.metrics import roc_auc_score
 
 import mitoray
-from mitoray.classifiers.kinds import ClassifierSettings, learner, load_scorer
+from mitoray.classifiers.kinds import ClassifierSettings, load_scorer, make_learner
 from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.pipeline import Pipeline
 from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import BackboneShape, SegmenterShape
+from mitoray.models.config import BackboneConfig, SegmenterConfig
 from mitoray.models.segmenter import SegmenterNetwork
 from mitoray.models.torch_support import training_pass
 from mitoray.training.config import PRESETS
@@ -64,11 +64,11 @@ def test_each_preset_learns_as_on_the_cpu(trained, device, preset):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: SegmenterNetwork(SegmenterShape(name="lean")),
-        lambda: SegmenterNetwork(SegmenterShape(name="unet")),
-        lambda: SegmenterNetwork(SegmenterShape(name="pspnet")),
-        lambda: BackboneNetwork(BackboneShape(patch_px=96)),
-        lambda: BackboneNetwork(BackboneShape(name="legacy_xception", patch_px=96, neck=True)),
+        lambda: SegmenterNetwork(SegmenterConfig(name="lean")),
+        lambda: SegmenterNetwork(SegmenterConfig(name="unet")),
+        lambda: SegmenterNetwork(SegmenterConfig(name="pspnet")),
+        lambda: BackboneNetwork(BackboneConfig(patch_px=96)),
+        lambda: BackboneNetwork(BackboneConfig(name="legacy_xception", patch_px=96, neck=True)),
     ],
     ids=["lean", "unet", "pspnet", "resnet50", "xception"],
 )
@@ -93,7 +93,7 @@ def test_each_classifier_scores_as_on_the_cpu(kind, device, timed):
     rows, labels, scores = rows.astype(np.float32), labels.astype(bool), {}
     for name in dict.fromkeys((device, "cpu")):
         with timed(f"Fitting {kind} to 3,000 x 384", name):
-            own = learner(kind, lambda: rows[:3000], labels[:3000], name, 2)
+            own = make_learner(kind, lambda: rows[:3000], labels[:3000], name, 2)
             model = own.fit(ClassifierSettings().untuned(kind), np.ones(3000), seed=0)
         scores[name] = roc_auc_score(labels[3000:], load_scorer(kind, model, 1)(rows[3000:]))
     assert scores[device] > max(0.85, scores["cpu"] - 0.03)

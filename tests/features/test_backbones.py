@@ -7,10 +7,10 @@ import timm
 import torch
 
 from mitoray import MitorayError
-from mitoray.data.transforms import oriented
+from mitoray.data.transforms import orient
 from mitoray.inference.extractor import Embedder
 from mitoray.models.backbone import BackboneNetwork, CentrePool
-from mitoray.models.config import BackboneShape, FinetuneSettings
+from mitoray.models.config import BackboneConfig, FinetuneSettings
 from mitoray.models.engines import load_in_torch, onnx_runner
 from mitoray.models.torch_support import export, gpu_runner, torch_runner
 from mitoray.training.features import ArrayCache
@@ -33,8 +33,8 @@ def noise(count, side):
     ],
 )
 def test_a_stored_backbone_gives_the_same_features_in_onnx_and_torch(settings, weights, width):
-    network = BackboneNetwork(BackboneShape(**settings), weights)
-    shape = BackboneShape.model_validate_json(network.shape.model_dump_json())
+    network = BackboneNetwork(BackboneConfig(**settings), weights)
+    shape = BackboneConfig.model_validate_json(network.config.model_dump_json())
     assert ":" not in shape.name  # it opens again without the hub
     pixels = noise(3, shape.patch_px)
     expected = torch_runner(network, "cpu")(pixels)
@@ -51,12 +51,12 @@ def test_local_weights_are_used_whole_or_refused(tmp_path):
     config = {"architecture": "test_resnet", "pretrained_cfg": {"mean": [0.1] * 3, "std": [1] * 3}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     for name, weights in ("test_resnet", str(file)), (f"local-dir:{tmp_path}", "pretrained"):
-        network = BackboneNetwork(BackboneShape(name=name), weights)
+        network = BackboneNetwork(BackboneConfig(name=name), weights)
         assert network.body.state_dict()["conv1.0.weight"].equal(state["conv1.0.weight"])
     assert network.normalise.mean.flatten().tolist() == [25.5] * 3
     safetensors.torch.save_file({f"module.x.{key}": value for key, value in state.items()}, file)
     with pytest.raises(MitorayError, match="lacks"):
-        BackboneNetwork(BackboneShape(name="test_resnet"), str(file))
+        BackboneNetwork(BackboneConfig(name="test_resnet"), str(file))
 
 
 def test_pooling_covers_the_centre_or_everything():
@@ -66,16 +66,16 @@ def test_pooling_covers_the_centre_or_everything():
 
 
 def test_eight_orientations_make_features_blind_to_orientation():
-    network = BackboneNetwork(BackboneShape(name="test_resnet", orientations=8))
-    embed, pixels = Embedder(torch_runner(network, "cpu"), network.shape).embed, noise(5, 64)
-    assert embed(oriented(pixels, 6)) == pytest.approx(embed(pixels), abs=1e-4)
+    network = BackboneNetwork(BackboneConfig(name="test_resnet", orientations=8))
+    embed, pixels = Embedder(torch_runner(network, "cpu"), network.config).embed, noise(5, 64)
+    assert embed(orient(pixels, 6)) == pytest.approx(embed(pixels), abs=1e-4)
 
 
 def test_finetuning_learns():
     torch.manual_seed(0)
     patches, labels = noise(64, 96), np.arange(64) < 16
     patches[labels, 38:58, 38:58] //= 4
-    network = BackboneNetwork(BackboneShape(name="test_resnet", neck=True))
+    network = BackboneNetwork(BackboneConfig(name="test_resnet", neck=True))
     curve = finetune(network, patches, labels, FinetuneSettings(epochs=12), 0, "cpu")
     assert curve.quality[-1] > 0.9
     assert curve.loss[-1] < curve.loss[0] / 2

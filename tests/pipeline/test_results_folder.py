@@ -115,8 +115,8 @@ def test_merging_into_an_untouched_table_gives_the_new_rows(before, after):
         {name: {"image": name, "name": name, "count": count} for name, count in part.items()}
         for part in (before, before | after)
     )
-    merged = merge_table(render_table(old), old, new)
-    assert sorted(merged.splitlines()) == sorted(render_table(new).splitlines())
+    merge_settings = merge_table(render_table(old), old, new)
+    assert sorted(merge_settings.splitlines()) == sorted(render_table(new).splitlines())
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])

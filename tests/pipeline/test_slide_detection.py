@@ -15,7 +15,7 @@ from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
 from mitoray.inference.scanning import plan_tiles
 from mitoray.io.images import Level, Pyramid, Raster
-from mitoray.models.config import SegmenterShape
+from mitoray.models.config import SegmenterConfig
 from tests.helpers import (
     QUICK,
     cli,
@@ -53,7 +53,7 @@ def test_the_cores_of_a_slides_tiles_cover_its_bounds_once(width, height, mpp, c
     raster = Raster(Pyramid([Level(bounds[2:], None)], scanned_px=bounds), mpp)
     cores = [
         shapely.box(*t.core_um.ravel())
-        for t in plan_tiles(raster, SegmenterShape(), 10, None, None)
+        for t in plan_tiles(raster, SegmenterConfig(), 10, None, None)
     ]
     whole = shapely.box(*raster.bounds_um.ravel())
     assert sum(core.area for core in cores) == pytest.approx(whole.area)

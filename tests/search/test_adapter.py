@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from mitoray.cluster.connection import embedded_ray
+from mitoray.cluster.connection import start_embedded_ray
 from mitoray.search import AHBASearch, CBOASearch, SwarmSearch
 from mitoray.search.adapter import Space, domain_of
 from mitoray.training.config import SWARMS
@@ -79,7 +79,7 @@ def test_they_work_in_anyones_tuner_under_asha_with_failures(tmp_path):
         for epoch in range(4):
             tune.report({"gain": float("nan") if x < 2 else epoch - abs(x - 7) - config["fixed"]})
 
-    with embedded_ray():
+    with start_embedded_ray():
         for kind in AHBASearch, CBOASearch:
             first = [{"net": {"x": x}} for x in (1.0, 9.5)]
             results = tune.Tuner(

@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from mitoray.search import AHBA, CBOA, AHBASearch, CBOASearch
 from mitoray.search.adapter import Forecasts
 from mitoray.search.surrogate import GaussianProcess
-from mitoray.search.trials import Standings
+from mitoray.search.trials import Pruner
 
 both = pytest.mark.parametrize("kind", [AHBA, CBOA])
 
@@ -29,8 +29,12 @@ def bowl(point):
 def test_the_process_follows_its_own_gradient_and_learns_which_axis_matters():
     inputs = np.random.default_rng(0).random((40, 4))
     targets, process = np.sin(7 * inputs[:, 0]), GaussianProcess(np.array([0, 1, 2, 2]))
-    measured = approx_fprime(process.logs, lambda x: process._surprise(x, inputs, targets)[0], 1e-6)
-    assert process._surprise(process.logs, inputs, targets)[1] == pytest.approx(measured, abs=1e-3)
+    measured = approx_fprime(
+        process.logs, lambda x: process._negative_log_posterior(x, inputs, targets)[0], 1e-6
+    )
+    assert process._negative_log_posterior(process.logs, inputs, targets)[1] == pytest.approx(
+        measured, abs=1e-3
+    )
     for _ in range(3):
         process.fit(inputs[5:], targets[5:])
     process.condition(inputs[5:], targets[5:])
@@ -105,10 +109,10 @@ def test_an_easy_first_fold_does_not_make_a_stopped_trial_the_best():
 
 
 def test_no_trial_is_stopped_until_there_are_some_to_compare_it_with():
-    standings = Standings()
+    standings = Pruner()
     for scores in ([0.1, 0.1], [0.2, 0.2], [0.3, 0.3]):
         standings.add(scores)
-    assert standings.bars() == []
+    assert standings.prune_below() == []
     standings.add([0.4])
-    (bar,) = standings.bars()
+    (bar,) = standings.prune_below()
     assert 0.2 < bar < 0.4

@@ -9,7 +9,7 @@ from mitoray.geometry import nearest_distance
 from mitoray.inference import candidates
 from mitoray.inference.candidates import Segmenter, peaks
 from mitoray.io.images import Image
-from mitoray.models.config import SegmenterSettings, SegmenterShape
+from mitoray.models.config import SegmenterConfig, SegmenterSettings
 from mitoray.models.engines import onnx_runner
 from mitoray.models.segmenter import AttentionGate, LocalSqueezeExcite, MaxPyramid, SegmenterNetwork
 from mitoray.models.torch_support import export, torch_runner
@@ -20,7 +20,7 @@ from tests.helpers import geojson, lay_out
 @pytest.mark.parametrize("name", ["lean", "unet", "pspnet"])
 def test_onnx_equals_torch_and_tiles_leave_no_seam(name, monkeypatch):
     torch.manual_seed(0)
-    shape = SegmenterShape(name=name)
+    shape = SegmenterConfig(name=name)
     network = SegmenterNetwork(shape, "pretrained")
     image = Image(np.random.default_rng(0).integers(0, 256, (90, 1001, 3), np.uint8), 0.5)
     whole = Segmenter(torch_runner(network, "cpu"), shape).logit_map(image)
@@ -39,7 +39,7 @@ def test_the_pyramid_max_pools_a_crop_to_1_2_and_6_bins_behind_three_gates():
     pyramid(x)
     for pooled, bins in zip(seen, (1, 2, 6), strict=True):
         assert pooled.equal(torch.nn.functional.adaptive_max_pool2d(x, bins))
-    network = SegmenterNetwork(SegmenterShape(name="pspnet", encoder="test_resnet"))
+    network = SegmenterNetwork(SegmenterConfig(name="pspnet", encoder="test_resnet"))
     assert sum(isinstance(part, AttentionGate) for part in network.modules()) == 3
     network(torch.randint(256, (2, 96, 96, 3), dtype=torch.uint8)).square().sum().backward()
     assert all(weights.grad.abs().sum() > 0 for weights in network.decoder.parameters())
@@ -74,7 +74,7 @@ def test_crops_mark_dark_cells_and_mining_never_takes_a_mitosis(fields):
     pixels, targets, known = crops.batch()
     brightness = pixels[:, 2::4, 2::4].mean(axis=-1)
     assert brightness[targets & known].mean() < brightness[~targets & known].mean() - 20
-    darkness = Segmenter(lambda x: 12 - x[:, 2::4, 2::4, 0] / np.float32(10), SegmenterShape())
+    darkness = Segmenter(lambda x: 12 - x[:, 2::4, 2::4, 0] / np.float32(10), SegmenterConfig())
     crops.mine(darkness)
     assert len(crops.places["false alarms"]) > 20
     for index, x, y in crops.places["false alarms"]:

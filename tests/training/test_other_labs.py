@@ -11,7 +11,7 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.api.inspection import read_data
 from mitoray.data.synthetic import write_fields
-from mitoray.evaluation.metrics import Outcome, calibration_error, likeliest_best_threshold
+from mitoray.evaluation.metrics import Outcome, calibration_error, choose_threshold
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle, write_bundle
 from mitoray.inference.candidates import Candidates
@@ -125,10 +125,7 @@ def test_calibrated_probabilities_show_no_gap_and_give_the_best_threshold():
     def f1(cut):
         return 2 * hits[chances >= cut].sum() / (hits.sum() + (chances >= cut).sum())
 
-    assert (
-        f1(likeliest_best_threshold(chances, hits.sum(), "f1"))
-        > max(map(f1, np.linspace(0, 1))) - 0.005
-    )
+    assert f1(choose_threshold(chances, hits.sum(), "f1")) > max(map(f1, np.linspace(0, 1))) - 0.005
 
 
 def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run, unseen, field):

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from mitoray import MitorayError
 from mitoray.data.samples import Dataset
 from mitoray.data.synthetic import write_fields
-from mitoray.training.config import merged, read_config_file, resolve, with_folders
+from mitoray.training.config import add_folders, merge_settings, read_config_file, resolve
 from mitoray.training.plan import make_plan, plan_folds
 from tests.helpers import sample, write_patches
 
 
 def plan(*data, test=(), **values):
-    return make_plan(with_folders(with_folders(values, "data", data), "test", test))
+    return make_plan(add_folders(add_folders(values, "data", data), "test", test))
 
 
 def test_ten_cases_spare_some_that_no_stage_sees_not_even_as_patches(tmp_path):
@@ -66,7 +66,7 @@ def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
     file.write_text(
         "preset: mnsc\ndata: [lab]\nsearch:\n  trials: 5\nsegmenter.learning_rate: 1e-3"
     )
-    config = resolve(merged(read_config_file(file), {"search.name": "random"}))
+    config = resolve(merge_settings(read_config_file(file), {"search.name": "random"}))
     assert (config.search.name, config.search.trials, config.classifier.name) == (
         "random",
         5,
@@ -87,4 +87,4 @@ def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
 )
 def test_a_wrong_setting_is_named(values, cause):
     with pytest.raises(MitorayError, match=cause):
-        resolve(merged({}, values))
+        resolve(merge_settings({}, values))

@@ -7,7 +7,7 @@ import mitoray
 from mitoray.data.synthetic import write_fields
 from mitoray.inference.extractor import REJECTED_LOGIT, Referee
 from mitoray.inference.pipeline import read_patch
-from mitoray.models.config import RefereeShape
+from mitoray.models.config import SecondStageConfig
 from mitoray.models.engines import open_network
 from mitoray.training.plan import make_plan
 from tests.helpers import QUICK, REFEREE
@@ -41,7 +41,7 @@ def test_a_rejected_patch_gets_one_look_and_any_other_the_mean_of_all():
 
     patches = np.zeros((2, 64, 64, 3), np.uint8)
     patches[1, 0, 0], patches[:, -1, -1] = 12, 16
-    referee = Referee(corner, RefereeShape())
+    referee = Referee(corner, SecondStageConfig())
     assert (referee.verdicts(patches, 0.25).tolist(), looks) == ([-10, 4], [2, 1])
     assert referee.verdicts(np.full((1, 40, 40, 3), 13, np.uint8), 0.5).tolist() == [3]
     assert not len(referee.verdicts(np.empty((0, 40, 40, 3), np.uint8), 0.5))

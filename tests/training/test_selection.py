@@ -10,7 +10,7 @@ from mitoray import MitorayError
 from mitoray.classifiers.kinds import ClassifierSettings
 from mitoray.cluster.workers import Workers
 from mitoray.inference.bundle import open_bundle
-from mitoray.models.config import ALL, Layout, taken
+from mitoray.models.config import ALL, FeatureLayout, select_columns
 from mitoray.search.trials import Trial
 from mitoray.training.config import SearchSettings
 from mitoray.training.features import Extractor
@@ -32,19 +32,19 @@ def test_columns_are_those_of_a_backbone_with_that_layer_and_pool_alone():
     import torch
 
     from mitoray.models.backbone import BackboneNetwork
-    from mitoray.models.config import BackboneShape
+    from mitoray.models.config import BackboneConfig
 
     def features(**shape):
         torch.manual_seed(0)
-        network = BackboneNetwork(BackboneShape(name="test_resnet", layers=(2, 3), **shape)).eval()
+        network = BackboneNetwork(BackboneConfig(name="test_resnet", layers=(2, 3), **shape)).eval()
         return network, network(torch.rand(2, 64, 64, 3) * 255).detach().numpy()
 
     (network, both), (_, wide) = features(pool_um=(4, 12)), features(pool_um=(12,))
-    layout = Layout((2, 3), network.channels, (4, 12), network.width)
-    assert taken(both, layout.columns(ALL, 12)) == pytest.approx(wide, abs=1e-5)
+    layout = FeatureLayout((2, 3), network.channels, (4, 12), network.width)
+    assert select_columns(both, layout.columns(ALL, 12)) == pytest.approx(wide, abs=1e-5)
     deep = wide[:, network.channels[0] :]
-    assert taken(both, layout.columns(3, 12)) == pytest.approx(deep, abs=1e-5)
-    assert Layout((2, 3), (4, 8), (8,), 15).columns(2, ALL) == ((0, 4, 1), (12, 15, 1))
+    assert select_columns(both, layout.columns(3, 12)) == pytest.approx(deep, abs=1e-5)
+    assert FeatureLayout((2, 3), (4, 8), (8,), 15).columns(2, ALL) == ((0, 4, 1), (12, 15, 1))
 
 
 @given(st.floats(0.3, 4), st.floats(0, 1))
@@ -69,7 +69,7 @@ def test_a_trial_leaves_nothing_behind_in_the_folds_that_it_shares(study, kind):
 
 
 def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(study):
-    stopped = Objective(study).trial("xgboost", UNTUNED, bars=[0, 1.1])
+    stopped = Objective(study).trial("xgboost", UNTUNED, prune_below=[0, 1.1])
     assert (len(stopped.fold_scores), stopped.complete) == (2, False)
     oracle = replace(study, prior=100.0 * study.labels)
     assert Objective(oracle).trial("xgboost", UNTUNED).fold_scores[:2] == stopped.fold_scores
@@ -80,12 +80,12 @@ def test_the_ledger_sets_bars_and_a_resumed_one_remembers_stopped_trials(study, 
         space = trial_space("xgboost", study.layout)
         return Ledger(Journal(tmp_path), "xgboost", UNTUNED, space, SearchSettings(), 0)
 
-    first, bars = ledger(), []
+    first, prune_below = ledger(), []
     for number, scores in enumerate([[0.8] * 3, [0.7] * 3, [0.9] * 3, [0.6] * 3, [0.1]]):
-        bars.append(first.suggest(str(number))["bars"])
+        prune_below.append(first.suggest(str(number))["bars"])
         end = Progress(scores, np.zeros(1, np.float32), 1, complete=len(scores) == 3)
         first.on_trial_complete(str(number), {"end": end})
-    assert bars == [[]] * 4 + [pytest.approx([0.72] * 3)]
+    assert prune_below == [[]] * 4 + [pytest.approx([0.72] * 3)]
     resumed = ledger()
     trials = resumed.journal.finished("xgboost")
     assert (trials[0].searcher, trials[4].score, trials[4].error) == ("untuned", None, None)

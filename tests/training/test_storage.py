@@ -9,7 +9,7 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError, storage
-from mitoray.storage import as_path, fingerprint_of, write_atomically
+from mitoray.storage import as_path, fingerprint_file, write_atomically
 from tests.helpers import TINY_BACKBONE, cli, upload
 
 
@@ -67,23 +67,23 @@ def test_a_fingerprint_downloads_only_its_pieces(bucket, tmp_path, monkeypatch):
         return answer
 
     monkeypatch.setattr(type(remote.fs), "_call_s3", counted)
-    assert fingerprint_of(remote) == fingerprint_of(local)
+    assert fingerprint_file(remote) == fingerprint_file(local)
     assert sum(sizes) == 2**23
 
 
 def test_a_held_lease_refuses_and_a_dead_one_is_taken_over(bucket):
     folder = as_path(f"{bucket}/c")
-    with storage.exclusive(folder), pytest.raises(MitorayError, match="in use"):
-        storage.exclusive(folder).__enter__()
+    with storage.lock_folder(folder), pytest.raises(MitorayError, match="in use"):
+        storage.lock_folder(folder).__enter__()
     (folder / storage.LOCK).write_text("killed")
-    with storage.exclusive(folder):
+    with storage.lock_folder(folder):
         assert "killed" not in (folder / storage.LOCK).read_text()
     assert not (folder / storage.LOCK).exists()
 
 
 def test_a_command_that_has_lost_its_lease_stops(bucket):
     folder = as_path(f"{bucket}/d")
-    with pytest.raises(MitorayError, match="taken over"), storage.exclusive(folder):
+    with pytest.raises(MitorayError, match="taken over"), storage.lock_folder(folder):
         for _ in range(100):
             (folder / storage.LOCK).write_text("another")
             time.sleep(0.1)
