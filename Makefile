@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test gpu-test lint
+.PHONY: install demo test quick gpu-test lint
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+quick: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -m "not ray and not slow" --numprocesses 2
 
 # Downloads nothing: it runs in .venv if there is one, and else in the Python at hand.
 gpu-test:

@@ -2,11 +2,11 @@
 
 from statistics import mean, stdev
 
-from harness import Row, arguments, linked, print_table, remembered
+from harness import Row, arguments, divide, linked, print_table, remembered
 
 import mitoray
-from mitoray.api.inspection import read_data
-from mitoray.data.splits import case_folds
+from mitoray.data.discovery import read_folders
+from mitoray.data.splits import split
 
 VARIANTS = {
     "default": {},
@@ -19,13 +19,14 @@ def main() -> None:
     parser.add_argument("--only", choices=VARIANTS)
     args = parser.parse_args()
     source = args.data / "amibr"
-    data = read_data(source, None)
-    folds = case_folds(data.samples, 5, seed=0)
+    data = read_folders(source, None)
+    folds = split(data.samples, 5, seed=0).groups
 
-    def measure(variant: str, cases: set[str]) -> Row:
+    def measure(variant: str, cases: list[str]) -> Row:
         """The folds share a run: its cache holds features of pixels, and no labels."""
-        training = linked(data.without(cases).samples, source, args.work / "data/amibr-train")
-        test = linked(data.only(cases).samples, source, args.work / "data/amibr-test")
+        rest, held = divide(data.samples, cases)
+        training = linked(rest, source, args.work / "data/amibr-train")
+        test = linked(held, source, args.work / "data/amibr-test")
         run = args.work / f"amibr-{variant}"
         status = mitoray.train(training, test=test, out=run, set=VARIANTS[variant])
         return status.quality.model_dump()

@@ -8,12 +8,12 @@ import numpy as np
 from harness import Row, arguments, fresh, linked, midesec, print_table, remembered, timed
 from training import scores
 
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 
 
 def measure(model: Path, data: Path, work: Path, draw: int) -> Row:
     source, test = midesec(data, work)
-    samples = read_data(source, None, decode=False).samples
+    samples = read_folders(source, None, decode=False).samples
     chosen = np.random.default_rng(draw).choice(len(samples), 10, replace=False)
     few = linked([samples[index] for index in chosen], source, work / "data/few")
     cost = timed("calibrate", model, few, "--out", fresh(work / "calibrated"))

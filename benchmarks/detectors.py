@@ -6,12 +6,12 @@ The first table chooses the default. The second only reports.
 import shutil
 from pathlib import Path
 
-from harness import Row, arguments, linked, midesec, print_table, remembered
+from harness import Row, arguments, divide, linked, midesec, print_table, remembered
 from training import default_run
 
 import mitoray
-from mitoray.api.inspection import read_data
-from mitoray.data.splits import case_folds
+from mitoray.data.discovery import read_folders
+from mitoray.data.splits import split
 
 SEGMENTERS = {"lean": 32, "unet": 48, "pspnet": 48}
 CLASSIFIERS = ("xgboost", "dbn", "ensemble")
@@ -46,11 +46,12 @@ def main() -> None:
     args = parser.parse_args()
     source, test = midesec(args.data, args.work)
     if args.only != "test":
-        data = read_data(source, None)
-        held = case_folds(data.samples, 2, seed=0)[-1]
+        data = read_folders(source, None)
+        held = split(data.samples, 2, seed=0).groups[-1]
         print(f"Held out: {', '.join(sorted(held))}\n")
-        rest = linked(data.without(held).samples, source, args.work / "data/rest")
-        spared = linked(data.only(held).samples, source, args.work / "data/held")
+        outside, inside = divide(data.samples, held)
+        rest = linked(outside, source, args.work / "data/rest")
+        spared = linked(inside, source, args.work / "data/held")
         table("held-out", rest, spared, args.work, "none")
     if args.only != "held-out":
         default_run(args.data, args.work, seed=0)

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample
 from mitoray.storage import write_atomically
 
@@ -40,7 +40,10 @@ def timed(*words: object) -> Row:
 
 
 def timed_python(*words: object) -> Row:
-    """Runs a command: its seconds, and the peak resident memory of all its processes."""
+    """Runs a command: its seconds, and the peak resident memory summed over its processes.
+
+    That counts a shared page, such as a library's, once for each process that uses it.
+    """
     started, peak = time.monotonic(), 0
     process = psutil.Popen([sys.executable, *map(str, words)], stdout=sys.stderr)
     with ThreadPoolExecutor(1) as pool:
@@ -78,10 +81,15 @@ def midesec(data: Path, work: Path) -> tuple[Path, Path]:
     source, folders = data / "midesec", (work / "data/P0", work / "data/P00")
     for folder in folders:
         if not folder.exists():
-            samples = read_data(source, None, decode=False).samples
+            samples = read_folders(source, None, decode=False).samples
             own = [sample for sample in samples if sample.path.name.startswith(f"{folder.name}_")]
             linked(own, source, folder.with_suffix(".draft")).rename(folder)
     return folders
+
+
+def divide(samples: Sequence[Sample], cases: Sequence[str]) -> tuple[list[Sample], list[Sample]]:
+    """Returns the samples outside some cases, and those inside."""
+    return [s for s in samples if s.case not in cases], [s for s in samples if s.case in cases]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -10,8 +10,8 @@ from harness import Row, arguments, fresh, linked, print_table, remembered
 from PIL import Image as Pillow
 
 import mitoray
-from mitoray.api.inspection import read_data
 from mitoray.cluster.connection import start_embedded_ray
+from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Dataset, Sample
 from mitoray.storage import write_atomically
 
@@ -29,13 +29,13 @@ PROTOCOLS = ("60:40", "70:30")
 
 def cut_patches(source: Path, folder: Path) -> Path:
     """Cuts a patch of 32 µm around every mark, into a class folder for each kind."""
-    samples = read_data(source, None).samples
+    samples = read_folders(source, None).samples
     write_atomically(fresh(folder) / "dataset.yaml", "mpp: 0.25")
     for sample in samples:
         image = sample.read()
         for label, points_um in (
-            ("mitosis", sample.mitoses_um),
-            ("look-alike", sample.lookalikes_um),
+            ("mitosis", sample.positives_um),
+            ("look-alike", sample.negatives_um),
         ):
             (folder / label).mkdir(exist_ok=True)
             for index, patch in enumerate(image.patches(points_um, 128, 0.25)):
@@ -69,7 +69,7 @@ def scores(
     stem = f"{name}-{protocol[:2]}"
     return [
         remembered(work / f"{stem}-{i}.json", lambda s=split, i=i: measure(*s, first=i == 0))
-        for i, split in enumerate(splits(read_data(source, None), protocol))
+        for i, split in enumerate(splits(read_folders(source, None), protocol))
     ]
 
 

@@ -4,21 +4,20 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import segmentation_models_pytorch as smp
 import torch
 import uvicorn
 from fastapi import FastAPI, Form, UploadFile
 
 from mitoray.inference.bundle import open_bundle
-from mitoray.inference.candidates import Segmenter
-from mitoray.inference.extractor import Embedder, Referee
 from mitoray.inference.pipeline import Pipeline
-from mitoray.models.engines import load_in_torch
-from mitoray.models.torch_support import torch_runner
-from mitoray.training.features import HIGHEST_CUT
+from mitoray.networks.torch_support import rebuild_network
+from mitoray.training.features import HIGHEST_CANDIDATE_LOGIT
 
 
 def unet_seconds_per_mm2() -> float:
@@ -40,28 +39,27 @@ def eager_pipeline(model: Path, every_candidate: bool = False) -> Pipeline:
     """The same networks in fp32 torch. `every_candidate` also judges those that detection skips."""
     bundle = open_bundle(model)
     if every_candidate:
-        first = bundle.manifest.segmenter
-        first = first.model_copy(
-            update={"candidate_logit": min(HIGHEST_CUT, first.candidate_logit)}
-        )
-        bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"segmenter": first}))
+        settings = bundle.manifest.inference
+        lower = min(HIGHEST_CANDIDATE_LOGIT, settings.candidate_logit)
+        changes = {"inference": settings.model_copy(update={"candidate_logit": lower})}
+        bundle = replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
     pipeline = Pipeline(bundle)
-    for name, kind, part in (
-        ("segmenter", Segmenter, bundle.manifest.segmenter),
-        ("referee", Referee, bundle.manifest.referee),
-        ("embedder", Embedder, bundle.manifest.backbone),
-    ):
-        if part:
-            run = torch_runner(
-                load_in_torch(part.shape, bundle.read(part.files.safetensors)), "cpu"
-            )
-            setattr(pipeline, name, kind(run, part.shape))
+    for name, stored in bundle.manifest.networks:
+        if stored:
+            network = rebuild_network(stored.config, bundle.read(stored.safetensors)).eval()
+            network.to(memory_format=torch.channels_last)
+            pipeline.extractor.runners[name] = partial(run_eagerly, network)
     return pipeline
+
+
+def run_eagerly(network: torch.nn.Module, pixels: np.ndarray) -> np.ndarray:
+    with torch.no_grad():
+        return network(torch.tensor(pixels)).numpy()
 
 
 def serve_plainly(model: Path, port: int) -> None:
     """FastAPI and uvicorn, one request at a time."""
-    api, pipeline, turn = FastAPI(), eager_pipeline(model).opened(), threading.Lock()
+    api, pipeline, turn = FastAPI(), eager_pipeline(model).open(), threading.Lock()
 
     @api.post("/v1/{verb}")
     def answer(verb: str, file: UploadFile, mpp: Annotated[float, Form()]) -> Any:

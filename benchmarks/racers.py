@@ -17,27 +17,33 @@ from mitoray.classifiers.kinds import ClassifierSettings
 from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
-from mitoray.models.config import taken
 from mitoray.storage import write_atomically
-from mitoray.training.config import SearchSettings
-from mitoray.training.features import Extractor, Study
+from mitoray.training.config import PLAIN_ROWS, SearchSettings
+from mitoray.training.features import FeatureTable
 from mitoray.training.run import Run
-from mitoray.training.selection import read_study, search_on_ray
-from mitoray.training.trials import PLAIN_ROWS, Journal, Objective, trial_space, untuned
+from mitoray.training.selection import ModelSelection, SearchStage
+from mitoray.training.stages import Context
+from mitoray.training.trials import Journal, Objective, make_space
 
-UNTUNED = untuned(ClassifierSettings(), "xgboost")
+UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
 
 
 def record(out: Path, name: object, score: float | None) -> None:
     write_atomically(out / f"trial-{name}.json", json.dumps({"score": score}))
 
 
-def ours(study: Study, out: Path, trials: int) -> None:
-    with Workers(None) as workers:
-        search_on_ray(workers, study, Journal(out), "xgboost", UNTUNED, SearchSettings(), trials)
+def open_selection(folder: Path, workers: Workers) -> ModelSelection:
+    context = Context(Run(folder), Run(folder).record(), workers)
+    inputs = context.read_outputs(SearchStage.inputs)
+    return ModelSelection(inputs, context, ClassifierSettings(), SearchSettings())
 
 
-def cross_validated(config: dict[str, Any], study: Study, out: Path) -> dict[str, float]:
+def ours(selection: ModelSelection, out: Path, trials: int) -> None:
+    selection.journal = Journal(out)
+    selection.run_trials({"xgboost": trials - 1})
+
+
+def cross_validated(config: dict[str, Any], table: FeatureTable, out: Path) -> dict[str, float]:
     from ray import tune
     from sklearn.model_selection import cross_val_predict
     from xgboost import XGBClassifier
@@ -48,19 +54,19 @@ def cross_validated(config: dict[str, Any], study: Study, out: Path) -> dict[str
     own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
     trees = own.pop("trees")
     chances = cross_val_predict(
-        XGBClassifier(n_estimators=trees, max_bin=BINS, n_jobs=1, random_state=study.seed, **own),
-        taken(study.features, study.columns(parameters)),
-        study.labels,
-        cv=[(fold.fitted, fold.predicted) for fold in study.folds],
-        params={"sample_weight": study.weights(slice(None), parameters)},
+        XGBClassifier(n_estimators=trees, max_bin=BINS, n_jobs=1, random_state=table.seed, **own),
+        table.select(slice(None), parameters).astype(np.float32),
+        table.labels,
+        cv=[(fold.fitted, fold.predicted) for fold in table.folds],
+        params={"sample_weight": table.weigh(slice(None), parameters)},
         method="predict_proba",
     )[:, 1]
-    score = float(np.mean([study.fold_score(chances, fold) for fold in study.folds]))
+    score = float(np.mean([table.score_fold(chances, fold) for fold in table.folds]))
     record(out, tune.get_context().get_trial_id(), score)
     return {"score": score}
 
 
-def stock(study: Study, out: Path, trials: int) -> None:
+def stock(table: FeatureTable, out: Path, trials: int) -> None:
     """Tune as its tutorials have it."""
     with start_embedded_ray(), tempfile.TemporaryDirectory() as storage:
         from optuna.samplers import TPESampler
@@ -69,11 +75,11 @@ def stock(study: Study, out: Path, trials: int) -> None:
 
         from mitoray.search.adapter import domain_of
 
-        space = {k: domain_of(axis) for k, axis in trial_space("xgboost", study.layout).items()}
+        space = {k: domain_of(axis) for k, axis in make_space("xgboost", table.layout).items()}
         first = [{name: UNTUNED[name] for name in space}]
-        search = OptunaSearch(sampler=TPESampler(seed=study.seed), points_to_evaluate=first)
+        search = OptunaSearch(sampler=TPESampler(seed=table.seed), points_to_evaluate=first)
         tune.Tuner(
-            tune.with_parameters(cross_validated, study=study, out=out.absolute()),
+            tune.with_parameters(cross_validated, table=table, out=out.absolute()),
             param_space=space,
             tune_config=tune.TuneConfig(
                 metric="score", mode="max", search_alg=search, num_samples=trials
@@ -82,37 +88,39 @@ def stock(study: Study, out: Path, trials: int) -> None:
         ).fit()
 
 
-def in_process(study: Study, out: Path, trials: int) -> None:
+def in_process(table: FeatureTable, out: Path, trials: int) -> None:
     """Optuna's default sampler and pruner on our objective, with a thread for each core."""
     import optuna
     from contenders import suggested
 
-    space, threads, own = trial_space("xgboost", study.layout), cpu_count(), threading.local()
+    space, threads, own = make_space("xgboost", table.layout), cpu_count(), threading.local()
     reserve_cpus(1)
 
     def score(trial: optuna.Trial) -> float:
-        objective = vars(own).setdefault("objective", Objective(study))
-        for fold, progress in enumerate(
-            objective.folds("xgboost", UNTUNED | suggested(trial, space))
-        ):
-            trial.report(mean := float(np.mean(progress.fold_scores)), fold)
-            if not progress.complete and trial.should_prune():
+        objective = vars(own).setdefault("objective", Objective(table))
+        parameters, scores = UNTUNED | suggested(trial, space), []
+        logits = np.zeros(len(table.labels), np.float32)
+        for fold in range(len(table.folds)):
+            scores.append(objective.score_fold("xgboost", parameters, fold, logits))
+            trial.report(mean := float(np.mean(scores)), fold)
+            if fold + 1 < len(table.folds) and trial.should_prune():
                 record(out, trial.number, None)
                 raise optuna.TrialPruned
         record(out, trial.number, mean)
         return mean
 
-    sampler = optuna.samplers.TPESampler(seed=study.seed)
+    sampler = optuna.samplers.TPESampler(seed=table.seed)
     search = optuna.create_study(sampler=sampler, direction="maximize")
     search.enqueue_trial({name: UNTUNED[name] for name in space})
     search.optimize(score, trials, n_jobs=threads)
 
 
-def cached_study(folder: Path) -> Study:
-    return read_study(Extractor(Run(folder), Run(folder).record().plan(), Workers(None)))
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    racer = {"mitoray": ours, "stock": stock, "optuna": in_process}[sys.argv[1]]
-    racer(cached_study(Path(sys.argv[2])), Path(sys.argv[3]), int(sys.argv[4]))
+    with Workers(None) as workers:
+        selection = open_selection(Path(sys.argv[2]), workers)
+        out, trials = Path(sys.argv[3]), int(sys.argv[4])
+        if sys.argv[1] == "mitoray":
+            ours(selection, out, trials)
+        else:
+            {"stock": stock, "optuna": in_process}[sys.argv[1]](selection.table, out, trials)

@@ -18,7 +18,7 @@ from harness import Row, arguments, print_table, remembered
 from training import default_run
 
 import mitoray
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample
 
 Answer = tuple[int, int, float, float, bytes]
@@ -134,9 +134,9 @@ def main() -> None:
     default_run(args.data, args.work, seed=0)
     run, frames = (
         args.work / "default-0",
-        read_data(args.data / "midesec", None, False).samples,
+        read_folders(args.data / "midesec", None, False).samples,
     )
-    patches = read_data(args.data / "amibr", None, decode=False).samples[::20]
+    patches = read_folders(args.data / "amibr", None, decode=False).samples[::20]
 
     def measure() -> Row:
         with started(Path(__file__).with_name("peers.py"), run) as (_, url):

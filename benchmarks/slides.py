@@ -15,12 +15,11 @@ from peers import eager_pipeline, unet_seconds_per_mm2
 from training import default_run, trained
 
 import mitoray
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample
 from mitoray.device import map_in_threads
 from mitoray.evaluation.metrics import count_metrics
-from mitoray.geometry import as_points, match
-from mitoray.inference.scanning import plan_tiles
+from mitoray.geometry import as_points, match_points
 from mitoray.io.images import Image
 from mitoray.io.reading import open_raster
 
@@ -43,7 +42,7 @@ class Mosaic:
     def mitoses_um(self) -> np.ndarray:
         parts = []
         for index in range(self.across**2):
-            own = self.samples[index % len(self.samples)].mitoses_um
+            own = self.samples[index % len(self.samples)].positives_um
             corner_px = np.array([index % self.across, index // self.across]) * FRAME_PX
             parts.append(own[(own < FRAME_PX * self.mpp).all(axis=1)] + corner_px * self.mpp)
         return np.vstack(parts)
@@ -79,7 +78,7 @@ class Mosaic:
 
 
 def f1(points_um: np.ndarray, chances: np.ndarray, truth_um: np.ndarray) -> float:
-    hits = int((match(points_um, chances, truth_um) >= 0).sum())
+    hits = int((match_points(points_um, chances, truth_um) >= 0).sum())
     return float(count_metrics(hits, len(truth_um) - hits, len(points_um) - hits, 0)["f1"])
 
 
@@ -101,10 +100,10 @@ def median_command(count: int, run: Path, slide: Path, mosaic: Mosaic, out: Path
 
 def decoding(run: Path, slide: Path) -> Row:
     """The same tiles on the same threads, and nothing done with them."""
-    shape = mitoray.load(run).manifest.segmenter.shape
+    scanner = mitoray.load(run).extractor.scanner
     started = time.perf_counter()
     with open_raster(slide, None) as raster:
-        tiles = plan_tiles(raster, shape, 10, None, None)
+        tiles = scanner.plan_tiles(raster)
         list(map_in_threads(lambda tile: raster.region(tile.read_um, 0.25)[1], tiles))
     return {"seconds": time.perf_counter() - started}
 
@@ -137,7 +136,7 @@ def main() -> None:
     default_run(args.data, args.work, seed=0)
     run, samples = (
         args.work / "default-0",
-        read_data(midesec(args.data, args.work)[1], None, False).samples,
+        read_folders(midesec(args.data, args.work)[1], None, False).samples,
     )
     small, rows = Mosaic(samples, 24), []
     large = Mosaic(samples, math.ceil(24 * 10**0.5))

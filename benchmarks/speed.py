@@ -9,13 +9,13 @@ from peers import unet_seconds_per_mm2
 from training import default_run
 
 import mitoray
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.storage import write_atomically
 
 
 def thousand_fields(source: Path, folder: Path) -> Path:
     """The frames, over and over. A byte after each JPEG's end keeps the copies distinct."""
-    samples = read_data(source, None, decode=False).samples
+    samples = read_folders(source, None, decode=False).samples
     write_atomically(fresh(folder) / "dataset.yaml", f"mpp: {samples[0].mpp}")
     for index in range(1000):
         sample = samples[index % len(samples)]
@@ -35,7 +35,7 @@ def main() -> None:
     default_run(args.data, args.work, seed=0)
     run, work, out = args.work / "default-0", args.work, args.work / "detections"
     test, amibr = midesec(args.data, work)[1], args.data / "amibr"
-    frames, patches = (read_data(folder, None, decode=False).samples for folder in (test, amibr))
+    frames, patches = (read_folders(folder, None, decode=False).samples for folder in (test, amibr))
     fields = linked(frames[:1], test, work / "one-field"), thousand_fields(test, work / "fields")
     cells = [linked(patches[::3][:count], amibr, work / f"patches-{count}") for count in (1, 1000)]
     commands = {

@@ -10,13 +10,12 @@ import yaml
 from harness import Row, arguments, fresh, linked, midesec, print_table, remembered, timed
 
 import mitoray
-from mitoray.api.evaluation import answers
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.evaluation.metrics import Ranking
-from mitoray.evaluation.scores import assess
+from mitoray.evaluation.scores import assess, predict
 from mitoray.storage import write_atomically
 
-RECIPES = ("default", "amibr", "thorough")
+RECIPES = ("default", "amibr", "thorough", "two-workers")
 
 
 def trained(data: Path, work: Path, recipe: str, seed: int) -> Row:
@@ -24,13 +23,16 @@ def trained(data: Path, work: Path, recipe: str, seed: int) -> Row:
     folders = [{"path": str(midesec(data, work)[0].absolute())}]
     if recipe == "amibr":
         both = {"positive": ["normal", "atypical"], "negative": []}
-        patches = read_data(data / "amibr", None, decode=False).samples
+        patches = read_folders(data / "amibr", None, decode=False).samples
         open_ones = (patch for patch in patches if patch.path.name.startswith("MIDOG21"))
         extra = linked(open_ones, data / "amibr", work / "data/amibr-open")
         folders.append({"path": str(extra.absolute()), **both})
     config, run = work / f"{recipe}-{seed}.yaml", work / f"{recipe}-{seed}"
     preset = "thorough" if recipe == "thorough" else "default"
-    write_atomically(config, yaml.safe_dump({"data": folders, "preset": preset, "seed": seed}))
+    settings = {"data": folders, "preset": preset, "seed": seed}
+    if recipe == "two-workers":
+        settings["resources"] = {"train_workers": 2}
+    write_atomically(config, yaml.safe_dump(settings))
     cost = work / f"{recipe}-{seed}-cost.json"
     return remembered(cost, lambda: timed("train", "--config", config, "--out", fresh(run)))
 
@@ -41,8 +43,8 @@ def default_run(data: Path, work: Path, seed: int) -> Row:
 
 def scores(model: Path, folder: Path) -> Row:
     """Those of `evaluate`, and F1 at the threshold that would have been best."""
-    pipeline, samples = mitoray.load(model), read_data(folder, None, decode=False).samples
-    assessment = assess(answers(pipeline, samples), pipeline.manifest)
+    pipeline, samples = mitoray.load(model), read_folders(folder, None, decode=False).samples
+    assessment = assess(predict(pipeline, samples), pipeline.manifest)
     best = float(np.nanmax(Ranking(assessment.outcomes).metrics()["f1"]))
     return json.loads(assessment.evaluation.model_dump_json()) | {"best_f1": best}
 

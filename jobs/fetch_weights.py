@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from mitoray import MitorayError
-from mitoray.models.weights import fetch_weights
+from mitoray.networks.weights import fetch_weights
 from mitoray.training.config import PRESETS, resolve
 
 

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mitoray.api.calibration import calibrate as calibrate
     from mitoray.api.demo import demo as demo
     from mitoray.api.detection import classify as classify
     from mitoray.api.detection import detect as detect
+    from mitoray.api.evaluation import calibrate as calibrate
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
     from mitoray.api.reviewing import review as review
@@ -25,7 +25,7 @@ __version__ = "0.4.0"
 
 _HOMES = {
     "MitorayError": "errors",
-    "calibrate": "api.calibration",
+    "calibrate": "api.evaluation",
     "classify": "api.detection",
     "demo": "api.demo",
     "detect": "api.detection",
@@ -45,7 +45,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    """A verb is imported when it is first used, so each pays only for its own libraries."""
+    """Imports a verb when it is first used, so that each pays only for its own libraries."""
     if name not in _HOMES:
         raise AttributeError(f"module 'mitoray' has no attribute '{name}'")
     return getattr(import_module(f"mitoray.{_HOMES[name]}"), name)

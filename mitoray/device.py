@@ -9,8 +9,6 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import cv2
-
 from mitoray.errors import MitorayError, UsageError
 from mitoray.progress import log
 
@@ -157,6 +155,8 @@ def map_in_threads(
     job: Callable[[Item], Result], items: Sequence[Item], device: str = "cpu"
 ) -> Generator[Result, None, None]:
     """Yields `job` of each item, in order. Closing it drops the work that has not begun."""
+    import cv2
+
     threads = min(thread_count(device), len(items))
     if threads < 2:
         yield from map(job, items)

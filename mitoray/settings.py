@@ -22,6 +22,10 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
     )
 
+    def narrow(self, kind: type["S"]) -> "S":
+        """Returns those of the settings that a base class has."""
+        return kind(**self.model_dump(include=set(kind.model_fields)))
+
 
 S = TypeVar("S", bound=Settings)
 
@@ -61,5 +65,8 @@ def validate(kind: type[S], values: dict[str, Any], source: object) -> S:
 
 def _keys_at(kind: Any, location: tuple[int | str, ...]) -> list[str]:
     for step in location:
-        kind = get_args(kind)[0] if isinstance(step, int) else kind.model_fields[step].annotation
+        if arguments := get_args(kind):  # a tuple's items, or a mapping's values
+            kind = arguments[0 if isinstance(step, int) else 1]
+        else:
+            kind = kind.model_fields[step].annotation
     return list(kind.model_fields)

@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Protocol, cast
 
 import filelock
 from pydantic import PlainSerializer, PlainValidator
@@ -71,6 +73,20 @@ def make_folder(folder: Path) -> None:
     """Creates a local folder. In an object store it does nothing, lest a typo create a bucket."""
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
+
+
+def require_space(folder: Path, needed_bytes: int, other_remedy: str) -> None:
+    """Refuses work that would fill the disk of a local folder, which need not exist yet."""
+    existing = next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
+    if (free_bytes := shutil.disk_usage(existing).free) < needed_bytes:
+        raise MitorayError(
+            f"{folder}: has {free_bytes / 1e9:.2f} GB free, and training needs about"
+            f" {needed_bytes / 1e9:.2f} GB. Free some space. {other_remedy}"
+        )
+
+
+def require_temporary_space(needed_bytes: int) -> None:
+    require_space(Path(tempfile.gettempdir()), needed_bytes, "Or set TMPDIR to another disk.")
 
 
 def read_whole(path: Any) -> bytes:
@@ -261,3 +277,11 @@ def _lease_object(path: Path, wait: bool) -> Iterator[None]:
         _lost_leases.discard(path.parent)
         if _read(path).startswith(name):
             path.unlink()
+
+
+class CheckpointStore(Protocol):
+    """Holds a job's latest checkpoint."""
+
+    def read(self) -> bytes | None: ...
+
+    def write(self, content: bytes) -> None: ...

@@ -30,7 +30,7 @@ AutoscalerMonitor(sys.argv[1], FileConfigReader(sys.argv[2], skip_content_hash=T
 @contextmanager
 def private_ray():
     """Gives a home for Ray's daemons, and the environment in which they and their clients run."""
-    from ray._raylet import AuthenticationTokenLoader
+    from mitoray.cluster.ray_internals import forget_token
 
     private = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -46,9 +46,9 @@ def private_ray():
     ):
         # Without this file, Ray asks cloud metadata servers where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        AuthenticationTokenLoader.instance().reset_cache()
+        forget_token()
         yield home
-    AuthenticationTokenLoader.instance().reset_cache()
+    forget_token()
 
 
 class Cluster(ExitStack):

@@ -4,6 +4,7 @@ import sys
 import tarfile
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -21,6 +22,14 @@ settings.load_profile("quick")
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+
+
+@pytest.fixture(autouse=True)
+def refuse_unmarked_ray(request, monkeypatch):
+    """Keeps `make quick` free of Ray."""
+    if not request.node.get_closest_marker("ray"):
+        refuse = Mock(side_effect=AssertionError("mark this test with `ray`"))
+        monkeypatch.setattr("mitoray.cluster.workers.start_embedded_ray", refuse)
 
 
 @pytest.fixture
@@ -63,9 +72,9 @@ def unseen_patches(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory, fields, unseen):
-    """A detector, tuned on Ray. Tests that change it use `own_run`."""
+    """An untuned detector. Tests that change it use `own_run`."""
     folder = tmp_path_factory.mktemp("run")
-    mitoray.train(fields, test=unseen, out=folder, set=QUICK, searcher="ahba", trials=8)
+    mitoray.train(fields, test=unseen, out=folder, set=QUICK)
     return folder
 
 
@@ -74,12 +83,18 @@ def own_run(run, tmp_path):
     return shutil.copytree(run, tmp_path / "run")
 
 
-@pytest.fixture
-def released(tmp_path):
-    """Two runs and a results folder as mitoray 0.3.0 left them, with their synthetic data."""
+@pytest.fixture(scope="session")
+def released_as_stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
     with tarfile.open(Path(__file__).with_name("released-0.3.0.tar.xz")) as archive:
-        archive.extractall(tmp_path / "released", filter="data")
-    return tmp_path / "released"
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def released(released_as_stored, tmp_path):
+    """Two runs and a results folder as mitoray 0.3.0 left them, with their synthetic data."""
+    return shutil.copytree(released_as_stored, tmp_path / "released")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ import psutil
 import tifffile
 from PIL import Image as Pillow
 
-from mitoray.data.samples import Sample
+from mitoray.data.samples import Field, LabelledCell, Patch
 from mitoray.data.synthetic import MPP, draw_field
 from mitoray.geometry import as_points
+from mitoray.inference.bundle import Manifest, open_bundle
 from mitoray.storage import as_path
+from mitoray.training.config import merge_settings
 
 MITORAY = [sys.executable, "-m", "mitoray"]
 TINY_BACKBONE = {"backbone.name": "test_resnet", "backbone.weights": "random"}
@@ -145,8 +148,17 @@ def write_patches(folder, cases, classes=("mitosis", "nonmitosis")):
 
 
 def sample(name="a", case="c", mitoses=(), patch=False):
-    lookalikes = as_points([(5, 5)] if patch and not len(mitoses) else ())
-    return Sample(Path(name), name, case, 1.0, (100, 100), as_points(mitoses), lookalikes, patch)
+    cells = [LabelledCell(x, y, "mitosis", True) for x, y in mitoses]
+    if patch and not cells:
+        cells = [LabelledCell(5, 5, "look-alike", False)]
+    return (Patch if patch else Field)(Path(name), name, case, 1.0, (100, 100), tuple(cells))
+
+
+def edit_bundle(model, changes):
+    """Returns the model in memory, with some dotted keys of its manifest changed."""
+    bundle = open_bundle(model).in_memory()
+    values = merge_settings(bundle.manifest.model_dump(), changes)
+    return replace(bundle, manifest=Manifest.model_validate(values))
 
 
 def wait_for(condition, seconds=120):

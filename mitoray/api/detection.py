@@ -20,12 +20,13 @@ from mitoray.device import (
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.overview import draw_overview
-from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, check_window, load, read_patch
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch
 from mitoray.inference.results import (
     WINDOW_MM2,
     Classification,
     Detections,
     Findings,
+    check_window,
     list_rejected,
 )
 from mitoray.inference.results_folder import Receipt, Results
@@ -63,7 +64,7 @@ class Batch(Generic[Result]):
 
 
 def list_inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
-    """Each image with its resolution: `mpp`, that of its data folder, or None for its own."""
+    """Returns each image with its resolution: `mpp`, its data folder's, or None for its own."""
     stated = cache(find_nearest_mpp)
     inputs: dict[Path, float | None] = {}
     for path in as_paths(given):
@@ -78,7 +79,7 @@ def list_inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
 
 
 def _check_resolution(inputs: dict[Path, float | None]) -> None:
-    """One wrong or missing flag is one error, not one for each image."""
+    """Refuses a wrong or missing --mpp once, and not once for each image."""
     first, mpp = next(iter(inputs.items()))
     if len(set(inputs.values())) > 1:
         return
@@ -119,13 +120,13 @@ class _Work:
 
 @dataclass
 class _Job:
-    """Whatever goes wrong with one file is returned, not raised."""
+    """Searches one image. Whatever goes wrong with that file is returned, not raised."""
 
     pipeline: Pipeline
     hotspot_mm2: float
 
     def __call__(self, task: _Task) -> Findings | MitorayError:
-        self.pipeline.opened()
+        self.pipeline.open()
         try:
             return self._search(task)
         except MitorayError as error:
@@ -137,12 +138,12 @@ class _Job:
 
     def _search(self, task: _Task) -> Findings:
         with open_raster(task.path, task.mpp) as raster:
-            survey = self.pipeline.search(raster, task.roi, task.path.name)
-            result = self.pipeline.detections(survey, self.hotspot_mm2)
+            scan = self.pipeline.scan(raster, task.roi, task.path.name)
+            result = self.pipeline.count(scan, self.hotspot_mm2)
             overview = None
             if raster.pyramid.is_slide or result.hotspot:
-                overview = draw_overview(raster, survey.chart, result, task.path.name)
-            return Findings(result, list_rejected(survey, result.threshold), overview)
+                overview = draw_overview(raster, scan.thumbnail, result, task.path.name)
+            return Findings(result, list_rejected(scan, result.threshold), overview)
 
 
 def _cannot_search(task: _Task, cause: str) -> MitorayError:
@@ -167,16 +168,30 @@ def detect(
     address: str | None = None,
     device: str | None = None,
 ) -> Batch[Detections]:
-    """Writes each image's files into `out`, and a row of summary.csv."""
+    """Finds and counts mitoses in images and slides. Repeating it resumes.
+
+    Args:
+        model: A bundle or a run folder.
+        images: Files, or folders of them.
+        out: The folder for each image's files, and for summary.csv.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        roi: Outlines to keep to: a file for one image, or a folder with a file of each one's name.
+        hotspot_mm2: The area of the hotspot.
+        address: A Ray cluster to work on, as HOST:PORT or "auto".
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: No image can be searched as asked. One that fails alone is in `failures`.
+    """
     folder = require_lasting(reach_path(out))
     if folder.is_file():
         raise UsageError(f"{out}: is a file. Give --out a folder.")
     check_window(hotspot_mm2)
     check_device_name(device)
     inputs = list_inputs(images, mpp)
-    rois = _regions(roi, list(inputs))
+    rois = _pair_regions(roi, list(inputs))
     pipeline = Pipeline(open_bundle(model))
-    pipeline.require_segmenter()
+    pipeline.extractor.require_segmenter()
     results, batch = Results(folder), Batch[Detections]()
     tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
     try:
@@ -261,8 +276,8 @@ def _absolute(task: _Task) -> _Task:
     return replace(task, path=task.path.absolute(), roi=task.roi and task.roi.absolute())
 
 
-def _regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path]:
-    """One file for one image, or a folder with a file of each image's name."""
+def _pair_regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path]:
+    """Gives each image its region: the one file, or that of its name in a folder."""
     if roi is None:
         return {}
     from mitoray.io.regions import ROI_SUFFIXES
@@ -303,14 +318,24 @@ def _tell_notes(batch: Batch[Detections]) -> None:
 def classify(
     model: str | Path, patches: Paths, *, mpp: float | None = None, device: str | None = None
 ) -> Batch[Classification]:
-    """Judges the cell in the middle of each patch."""
+    """Classifies the cell in the middle of each patch.
+
+    Args:
+        model: A bundle or a run folder.
+        patches: Files, or folders of them.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: No patch can be read as asked. One that fails alone is in `failures`.
+    """
     inputs, batch = list_inputs(patches, mpp), Batch[Classification]()
     pipeline = load(model, device)
     announce_device(pipeline.device)
     groups = split_chunks(list(inputs.items()), PATCHES_AT_ONCE)
     with show_progress("Classifying", len(inputs)) as progress:
         for results, errors in map_in_threads(
-            partial(_classified, pipeline), groups, pipeline.device
+            partial(_classify_group, pipeline), groups, pipeline.device
         ):
             batch.results |= results
             for path, error in errors.items():
@@ -319,7 +344,7 @@ def classify(
     return batch
 
 
-def _classified(
+def _classify_group(
     pipeline: Pipeline, group: list[tuple[Path, float | None]]
 ) -> tuple[dict[Path, Classification], dict[Path, MitorayError]]:
     images, errors = {}, {}
@@ -330,5 +355,5 @@ def _classified(
             errors[path] = error
     if not images:
         return {}, errors
-    cells = pipeline.judge(pipeline.centres(list(images.values())))
-    return dict(zip(images, pipeline.classifications(cells), strict=True)), errors
+    cells = pipeline.judge(pipeline.extractor.propose_centres(list(images.values())))
+    return dict(zip(images, pipeline.list_classes(cells), strict=True)), errors

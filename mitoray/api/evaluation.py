@@ -1,21 +1,30 @@
 """`evaluate`."""
 
 import os
-from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
+from typing import Literal
 
-from mitoray.api.inspection import read_data
-from mitoray.data.samples import Sample
-from mitoray.device import announce_device, map_in_threads, split_chunks
-from mitoray.errors import UsageError
-from mitoray.evaluation.report import is_report, render_report
-from mitoray.evaluation.scores import Answer, Evaluation, assess, check_comparable
-from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load
-from mitoray.io.images import Raster
-from mitoray.progress import show_progress
+from pydantic import BaseModel
+
+from mitoray.data.discovery import read_folders
+from mitoray.data.samples import count_positives
+from mitoray.data.splits import split
+from mitoray.device import announce_device, choose_device
+from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.scores import (
+    Evaluation,
+    assess,
+    check_comparable,
+    predict,
+    seen_in_training,
+)
+from mitoray.inference.bundle import MANIFEST, Manifest, open_bundle, write_bundle
+from mitoray.inference.candidates import Cells
+from mitoray.inference.familiarity import fit_reference
+from mitoray.inference.pipeline import Pipeline, load
 from mitoray.storage import (
     Paths,
+    StoredPath,
     as_path,
     as_paths,
     compute_key,
@@ -23,6 +32,9 @@ from mitoray.storage import (
     reach_path,
     write_atomically,
 )
+
+FOLDS, FEWEST_MITOSES = 10, 5
+CALIBRATED = "calibrated"
 
 
 def evaluate(
@@ -33,18 +45,27 @@ def evaluate(
     report: str | Path | None = None,
     device: str | None = None,
 ) -> Evaluation:
-    """Scores `model` at its stored threshold, and writes a report.
+    """Scores a model at its stored threshold, and writes a report.
 
-    By default the report goes under `evaluations/`: in the run, if `model` is one that can be
-    written to, and otherwise in the working directory.
+    Args:
+        model: A bundle or a run folder.
+        data: Folders of annotated fields, or of class folders of patches.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        report: An HTML file. By default, under `evaluations/` in the run or the working directory.
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: The data cannot be read, or asks another question than the model answers.
     """
+    from mitoray.evaluation.report import render_report
+
     if report:
         _check_report_path(reach_path(report))
     pipeline, place = load(model, device), as_path(model)
-    manifest, dataset = pipeline.manifest, read_data(data, mpp, decode=False)
-    check_comparable(dataset, manifest.positive, detects=manifest.segmenter is not None)
+    manifest, dataset = pipeline.manifest, read_folders(data, mpp, decode=False)
+    check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
     announce_device(pipeline.device)
-    assessment = assess(answers(pipeline, dataset.samples), manifest)
+    assessment = assess(predict(pipeline, dataset.samples), manifest)
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
         in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
@@ -57,6 +78,8 @@ def evaluate(
 
 
 def _check_report_path(path: Path) -> None:
+    from mitoray.evaluation.report import is_report
+
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{path}: the report is a web page. Give a name that ends in .html.")
     if path.exists() and not is_report(path.read_bytes()):
@@ -65,16 +88,114 @@ def _check_report_path(path: Path) -> None:
         )
 
 
-def answers(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Answer]:
-    def of_fields(group: list[Sample]) -> list[Answer]:
-        cells = pipeline.search(Raster.of(group[0].read())).cells
-        return [(group[0], cells.candidates, cells.chances)]
+class Calibration(BaseModel, frozen=True):
+    """What `calibrate` did.
 
-    def of_patches(group: list[Sample]) -> list[Answer]:
-        cells = pipeline.judge(pipeline.centres([sample.read() for sample in group]))
-        rows = (cells[index : index + 1] for index in range(len(group)))
-        return [(s, row.candidates, row.chances) for s, row in zip(group, rows, strict=True)]
+    `before`, `after` and each option in `tried` were scored on images that the refit did not see.
+    """
 
-    job, size = (of_patches, PATCHES_AT_ONCE) if samples[0].is_patch else (of_fields, 1)
-    answers = chain.from_iterable(map_in_threads(job, split_chunks(samples, size), pipeline.device))
-    return iter(show_progress("Evaluating", len(samples), answers))
+    out: StoredPath
+    model: str
+    measure: str
+    before: float
+    after: float
+    refitted: str
+    tried: dict[str, float]
+    images: int
+    mitoses: int
+    folds: int
+    folds_by: Literal["case", "image"]
+
+
+def calibrate(
+    model: str | Path,
+    data: Paths,
+    *,
+    out: str | Path,
+    mpp: float | None = None,
+    device: str | None = None,
+) -> Calibration:
+    """Refits a model to a few of another lab's images. Unless that gains, it stays as it is.
+
+    Args:
+        model: A bundle or a run folder.
+        data: Folders of annotated fields, or of class folders of patches.
+        out: A new folder for the new bundle.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: The data is too little, or the model has seen it, or `out` is not empty.
+    """
+    pipeline = Pipeline(open_bundle(model).in_memory(), choose_device(device))
+    folder = reach_path(out)
+    manifest, dataset = pipeline.manifest, read_folders(data, mpp, decode=False)
+    images = manifest.origin.images + [sample.digest for sample in dataset.samples]
+    earlier = _earlier_result(folder, images)
+    check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
+    samples, place = dataset.samples, dataset.samples[0].path.parent
+    if seen := seen_in_training(samples, manifest):
+        raise UsageError(
+            f"{place}: the model has seen {seen} of these images, or their cases, so no gain could"
+            " be measured. Give new cases; to add images, calibrate the first model on them all."
+        )
+    folds = split(samples, FOLDS, seed=0)
+    if not folds.groups or count_positives(samples) < FEWEST_MITOSES:
+        raise MitorayError(
+            f"{place}: holds too little to measure a gain. Give {FEWEST_MITOSES} mitoses or more,"
+            " in two images or more; ten fields with thirty do well."
+        )
+    announce_device(pipeline.device)
+    from mitoray.training.calibration import PENALTIES, cross_validate, embed_lab_images, refit
+
+    lab = embed_lab_images(pipeline, samples)
+    if sum(labels.any() for labels in lab.labels) < 2:
+        raise MitorayError(
+            f"{place}: the segmenter finds these mitoses in fewer than two images. Check mpp and"
+            " the marks ('mitoray inspect --draw'); if they are right, train with this data added."
+        )
+    tried = {"nothing": lab.score([pipeline] * len(samples))}
+    tried |= {name: cross_validate(pipeline, lab, folds, own) for name, own in PENALTIES.items()}
+    best = max(tried, key=tried.__getitem__)  # of equals, the least change
+    bundle, references = pipeline.bundle, manifest.references
+    if best in PENALTIES:
+        bundle = refit(pipeline, lab, range(len(samples)), PENALTIES[best])
+        references = [*references, fit_reference(lab.stains, Cells.join(lab.cells).features)]
+    origin = {
+        "cases": sorted({*manifest.origin.cases, *dataset.cases}),
+        "images": images,
+        "recipe": CALIBRATED,
+    }
+    changes = {"origin": manifest.origin.model_copy(update=origin), "references": references}
+    manifest = bundle.manifest.model_copy(update=changes)
+    if earlier and earlier.model_id != manifest.model_id:
+        raise _not_empty(folder)
+    write_bundle(folder, manifest, bundle.contents or {})
+    return Calibration(
+        out=folder,
+        model=manifest.model_id,
+        measure=lab.measure,
+        before=tried["nothing"],
+        after=tried[best],
+        refitted=best,
+        tried=tried,
+        images=len(samples),
+        mitoses=count_positives(samples),
+        folds=len(folds.groups),
+        folds_by=folds.unit,
+    )
+
+
+def _earlier_result(folder: Path, images: list[str]) -> Manifest | None:
+    """Returns the model in `folder` if this same command may have made it. Refuses any other."""
+    if (folder / MANIFEST).is_file():
+        earlier = open_bundle(folder).manifest
+        if (earlier.origin.recipe, earlier.origin.images) == (CALIBRATED, images):
+            return earlier
+    if folder.is_file() or any(folder.glob("*")):
+        raise _not_empty(folder)
+    return None
+
+
+def _not_empty(folder: Path) -> UsageError:
+    return UsageError(f"{folder}: is not empty. Give --out a new folder for the new model.")

@@ -7,23 +7,26 @@ import cv2
 import numpy as np
 from pydantic import BaseModel
 
-from mitoray.data.discovery import read_dataset
-from mitoray.data.samples import Dataset, Sample, distinct_names
+from mitoray.data.discovery import read_folders
+from mitoray.data.samples import Sample, count_positives, name_distinctly
 from mitoray.device import map_in_threads
-from mitoray.io.folders import OVERVIEW_SUFFIX, Folder
+from mitoray.io.folders import OVERVIEW_SUFFIX
 from mitoray.progress import show_progress
-from mitoray.storage import Paths, as_paths, reach_path, write_atomically
+from mitoray.storage import Paths, reach_path, write_atomically
+from mitoray.training.flow import list_stages
+from mitoray.training.plan import Plan, resolve_for
+from mitoray.training.stages import estimate_disk
 
 LONGEST_PX, RING_UM = 4000, 9
 GREEN, BLUE, YELLOW = (0, 190, 0), (0, 110, 255), (255, 235, 0)
 
 
-def drawn(sample: Sample) -> bytes:
-    """A JPEG: mitoses ringed in green and look-alikes in blue, with any outlines in yellow."""
+def draw_marks(sample: Sample) -> bytes:
+    """Returns a JPEG with mitoses ringed in green, look-alikes in blue and outlines in yellow."""
     image = sample.read()
     image = image.at(max(image.mpp, image.size_um.max() / LONGEST_PX))
     pixels, width = image.pixels.copy(), max(1, round(0.7 / image.mpp))
-    for points_um, colour in (sample.mitoses_um, GREEN), (sample.lookalikes_um, BLUE):
+    for points_um, colour in (sample.positives_um, GREEN), (sample.negatives_um, BLUE):
         for centre in np.rint(points_um / image.mpp).astype(int).tolist():
             cv2.circle(pixels, centre, round(RING_UM / image.mpp), colour, width, cv2.LINE_AA)
     rings = [np.rint(ring / image.mpp).astype(np.int32) for ring in sample.outlines_um]
@@ -38,7 +41,7 @@ class CaseSummary(BaseModel, frozen=True):
 
 
 class Summary(BaseModel, frozen=True):
-    """`mitoses` counts the positive marks and patches, whose labels are `positive`."""
+    """What data holds. `mitoses` counts the cells whose labels are `positive`."""
 
     images: int
     fields: int
@@ -47,42 +50,47 @@ class Summary(BaseModel, frozen=True):
     mitoses: int
     lookalikes: int
     area_mm2: float
+    disk_gb: float
     mpp: list[float]
     positive: tuple[str, ...]
     by_case: list[CaseSummary]
 
 
-def read_data(data: Paths, mpp: float | None, decode: bool = True) -> Dataset:
-    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp, decode)
-
-
 def _draw(samples: Sequence[Sample], folder: Path) -> None:
     def write(named: tuple[str, Sample]) -> None:
-        write_atomically(folder / f"{named[0]}{OVERVIEW_SUFFIX}", drawn(named[1]))
+        write_atomically(folder / f"{named[0]}{OVERVIEW_SUFFIX}", draw_marks(named[1]))
 
-    named = list(zip(distinct_names(samples), samples, strict=True))
+    named = list(zip(name_distinctly(samples), samples, strict=True))
     list(show_progress("Drawing", len(named), map_in_threads(write, named)))
 
 
 def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = None) -> Summary:
-    """Reads every image and annotation as `train` would, and counts them.
+    """Reads data as `train` would, counts it, and estimates the disk that training needs.
 
-    `draw` is a folder for pictures of the images with their marks.
+    Args:
+        data: Folders of annotated fields, or of class folders of patches.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        draw: A folder for pictures of the images with their marks.
+
+    Raises:
+        MitorayError: An image or an annotation cannot be used.
     """
-    dataset = read_data(data, mpp, decode=draw is None)
+    dataset = read_folders(data, mpp, decode=draw is None)
     if draw is not None:
         _draw(dataset.samples, reach_path(draw))
     cases: dict[str, list[int]] = {case: [] for case in dataset.cases}
     for sample in dataset.samples:
-        cases[sample.case].append(len(sample.mitoses_um))
+        cases[sample.case].append(len(sample.positives_um))
+    plan = Plan(config=resolve_for(dataset, {}), training=dataset, test=dataset.with_samples(()))
     return Summary(
         images=len(dataset.samples),
         fields=len(dataset.fields),
-        patches=len(dataset.samples) - len(dataset.fields),
+        patches=len(dataset.patches),
         cases=len(cases),
-        mitoses=dataset.mitoses,
-        lookalikes=sum(len(sample.lookalikes_um) for sample in dataset.samples),
+        mitoses=count_positives(dataset.samples),
+        lookalikes=sum(len(sample.negatives_um) for sample in dataset.samples),
         area_mm2=round(sum(sample.area_mm2 for sample in dataset.samples), 4),
+        disk_gb=round(sum(estimate_disk(list_stages(plan))) / 1e9, 3),
         mpp=sorted({sample.mpp for sample in dataset.samples}),
         positive=dataset.positive,
         by_case=[CaseSummary(case=c, images=len(n), mitoses=sum(n)) for c, n in cases.items()],

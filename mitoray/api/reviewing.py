@@ -12,16 +12,15 @@ import shapely
 import shapely.affinity
 
 from mitoray.api.detection import Batch, list_inputs
-from mitoray.api.inspection import read_data
-from mitoray.data.samples import Sample, View
-from mitoray.device import announce_device, map_in_threads
+from mitoray.data.discovery import read_folders
+from mitoray.data.samples import Sample
+from mitoray.device import announce_device
 from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.scores import predict
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
-from mitoray.inference.candidates import Cells
 from mitoray.inference.exports import GREEN, ORANGE
 from mitoray.inference.pipeline import Pipeline, load
 from mitoray.io.annotations import REVIEWED
-from mitoray.io.images import Raster
 from mitoray.io.json_formats import collection, feature, polygon
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.io.regions import list_polygons
@@ -34,58 +33,53 @@ DOUBTFUL, UNMARKED = "doubtful", "unmarked"
 
 COLOURS = {"mitosis": GREEN, "look-alike": (0, 110, 255), "region": (90, 90, 90)}
 WINDOW_UM = 200
-LEAST_CHANCE = 0.02
+LEAST_PROBABILITY = 0.02
 
 Feature = dict[str, Any]
 
 
-def doubt(chances: np.ndarray, threshold: float) -> np.ndarray:
-    """1 at the threshold, and 0 where the model is certain."""
-    return np.minimum(chances / threshold, (1 - chances) / (1 - threshold))
+def measure_doubt(probabilities: np.ndarray, threshold: float) -> np.ndarray:
+    """Returns 1 at the threshold, and 0 where the model is certain."""
+    return np.minimum(probabilities / threshold, (1 - probabilities) / (1 - threshold))
 
 
-def unmarked(sample: Sample, cells: Cells) -> Cells:
-    """Candidates on which nobody has passed judgement."""
-    marks_um = np.vstack([sample.mitoses_um, sample.lookalikes_um])
-    return cells[nearest_distance(cells.points_um, marks_um) > MATCH_RADIUS_UM]
-
-
-def highest(values: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
-    """A mask for each array, of the `count` highest values among them all."""
+def pick_highest(values: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    """Returns a mask for each array, of the `count` highest values among them all."""
     joined = np.concatenate(values)
     chosen = np.zeros(len(joined), bool)
     chosen[np.argsort(-joined, kind="stable")[:count]] = True
-    return np.split(chosen & (joined > LEAST_CHANCE), np.cumsum(list(map(len, values)))[:-1])
+    return np.split(chosen & (joined > LEAST_PROBABILITY), np.cumsum(list(map(len, values)))[:-1])
 
 
-def points(
-    places_px: np.ndarray, label: str, chances: np.ndarray | None = None
+def list_points(
+    places_px: np.ndarray, label: str, probabilities: np.ndarray | None = None
 ) -> Iterator[Feature]:
     for index, place in enumerate(places_px.round(1).tolist()):
         told = (
-            {} if chances is None else {"measurements": {"probability": round(chances[index], 4)}}
+            {}
+            if probabilities is None
+            else {"measurements": {"probability": round(probabilities[index], 4)}}
         )
         yield feature(
             {"type": "Point", "coordinates": place}, label, COLOURS.get(label, ORANGE), **told
         )
 
 
-def regions(shape_px: Any) -> Iterator[Feature]:
+def list_regions(shape_px: Any) -> Iterator[Feature]:
     for part in list_polygons(shape_px):
         yield feature(part.__geo_interface__, "region", COLOURS["region"])
 
 
-def own_marks(sample: Sample, corner_px: np.ndarray) -> Iterator[Feature]:
-    """The sample's annotation, with a mitosis's outline in place of its centre where it has one."""
-    centres = sample.mitoses_um
-    pieces: dict[int, list[Any]] = {}
-    for ring in sample.outlines_um:
-        nearest = int(np.hypot(*(centres - ring.mean(axis=0)).T).argmin())
-        pieces.setdefault(nearest, []).append(polygon(corner_px + ring / sample.mpp)["coordinates"])
-    for own in pieces.values():
-        yield feature({"type": "MultiPolygon", "coordinates": own}, "mitosis", GREEN)
-    yield from points(corner_px + np.delete(centres, list(pieces), axis=0) / sample.mpp, "mitosis")
-    yield from points(corner_px + sample.lookalikes_um / sample.mpp, "look-alike")
+def list_own_marks(sample: Sample, corner_px: np.ndarray) -> Iterator[Feature]:
+    """Yields a sample's cells under their own labels, as outlines where those were drawn."""
+    for cell in sample.cells:
+        centre_px = corner_px + np.array([cell.x_um, cell.y_um]) / sample.mpp
+        geometry = {"type": "Point", "coordinates": centre_px.round(1).tolist()}
+        if cell.outlines_um:
+            rings = (corner_px + np.array(ring) / sample.mpp for ring in cell.outlines_um)
+            pieces = [polygon(ring)["coordinates"] for ring in rings]
+            geometry = {"type": "MultiPolygon", "coordinates": pieces}
+        yield feature(geometry, cell.label, COLOURS["mitosis" if cell.positive else "look-alike"])
 
 
 Sheets = Iterator[tuple[Path, list[Feature], int]]
@@ -108,13 +102,25 @@ def review(
     mpp: float | None = None,
     device: str | None = None,
 ) -> Batch[Sheet]:
-    """Writes NAME.geojson into `out` for each image that holds one of the `count` questions.
+    """Writes the cells whose labels would teach the model most, as GeoJSON to correct in QuPath.
 
-    Of new images, they are the most doubtful candidates. Of `annotated` data, or without any of
-    the run's own, they are the likeliest mitoses that nobody marked.
+    In new images, they are the most doubtful candidates. In annotated ones, they are the likeliest
+    mitoses that nobody marked.
+
+    Args:
+        model: A bundle or a run folder.
+        data: Images or folders. By default, the run's own fields.
+        out: A new folder, which gets a file for each image with a question.
+        annotated: Whether `data` has marks.
+        count: The number of questions.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: `out` is not empty, or the model has no segmenter.
     """
     folder, pipeline, batch = reach_path(out), load(model, device), Batch[Sheet]()
-    pipeline.require_segmenter()
+    pipeline.extractor.require_segmenter()
     if count < 1:
         raise UsageError(f"There cannot be {count} questions. Give --count 1 or more.")
     if folder.is_file() or any(folder.glob("*")) or folder.name.casefold() == REVIEWED:
@@ -123,14 +129,14 @@ def review(
         )
     announce_device(pipeline.device)
     if data and not annotated:
-        made = list(_doubtful(pipeline, list_inputs(data, mpp), count, batch))
+        made = list(_ask_about_doubtful(pipeline, list_inputs(data, mpp), count, batch))
     else:
         if not data and not Run(model).record_path.exists():
             raise UsageError(f"{model}: is a bare bundle. Name the images to review after it.")
-        known = read_data(data, mpp, decode=False) if data else Run(model).record().plan().training
+        known = read_folders(data, mpp, decode=False) if data else Run(model).record().training
         if not known.fields:
             raise UsageError("Patches have no unmarked cells. Give annotated fields.")
-        made = list(_unmarked(pipeline, known.fields, count))
+        made = list(_ask_about_unmarked(pipeline, known.fields, count))
     if not made and not batch.failures:
         log.info("The model has no doubt about any cell here, so nothing was written.")
     for image, features, questions in made:
@@ -142,14 +148,12 @@ def review(
     return batch
 
 
-def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheets:
-    def search(field: Sample) -> Cells:
-        return unmarked(field, pipeline.search(Raster.of(View(field).read())).cells)
-
-    found = list(
-        show_progress("Searching", len(fields), map_in_threads(search, fields, pipeline.device))
-    )
-    masks = highest([cells.chances for cells in found], count)
+def _ask_about_unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheets:
+    found = [
+        cells[nearest_distance(cells.points_um, field.points_um) > MATCH_RADIUS_UM]
+        for field, cells in predict(pipeline, fields)
+    ]
+    masks = pick_highest([cells.probabilities for cells in found], count)
     by_image = defaultdict(list)
     for field, cells, mask in zip(fields, found, masks, strict=True):
         by_image[field.path].append((field, cells[mask]))
@@ -160,33 +164,35 @@ def _unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheet
             origin_px, features = np.array(raster.bounds_px[:2]), list[Feature]()
         for field, cells in parts:
             corner_px = field.corner_px - origin_px
-            features += own_marks(field, corner_px)
+            features += list_own_marks(field, corner_px)
             places_px = corner_px + cells.points_um / field.mpp
-            features += points(places_px, UNMARKED, cells.chances)
+            features += list_points(places_px, UNMARKED, cells.probabilities)
             if field.region:
-                features += regions(shapely.affinity.translate(field.region.shape, *-origin_px))
+                features += list_regions(
+                    shapely.affinity.translate(field.region.shape, *-origin_px)
+                )
         yield image, features, questions
 
 
-def _doubtful(
+def _ask_about_doubtful(
     pipeline: Pipeline, inputs: dict[Path, float | None], count: int, batch: Batch[Sheet]
 ) -> Sheets:
-    threshold, found = pipeline.manifest.decision.threshold, {}
+    threshold, found = pipeline.manifest.threshold, {}
     for image, mpp in show_progress("Searching", items=inputs.items()):
         try:
             with open_raster(image, mpp) as raster:
                 whole = FIELD.admits(raster) and not raster.pyramid.is_slide
-                cells = pipeline.search(raster, label=image.name).cells
+                cells = pipeline.scan(raster, label=image.name).cells
                 found[image] = cells, raster.bounds_um, raster.mpp, whole
         except MitorayError as error:
             batch.fail(image, error)
-    doubts = [doubt(cells.chances, threshold) for cells, *_ in found.values()]
-    masks = highest(doubts, count) if doubts else []
+    doubts = [measure_doubt(cells.probabilities, threshold) for cells, *_ in found.values()]
+    masks = pick_highest(doubts, count) if doubts else []
     for (image, (cells, bounds_um, mpp, whole)), asked in zip(found.items(), masks, strict=True):
         if not asked.any():
             continue
         places_px, features = (cells.points_um - bounds_um[0]) / mpp, list[Feature]()
-        called = (cells.chances >= threshold) & ~asked
+        called = (cells.probabilities >= threshold) & ~asked
         if not whole:  # nobody checks a whole slide, so only the windows around the questions count
             corners = (cells.points_um[asked] - bounds_um[0] - WINDOW_UM / 2) / mpp
             windows = shapely.box(*corners.T, *(corners + WINDOW_UM / mpp).T)
@@ -194,7 +200,7 @@ def _doubtful(
                 0, 0, *np.diff(bounds_um, axis=0)[0] / mpp
             )
             called &= shapely.intersects_xy(shape, *places_px.T)
-            features += regions(shape)
-        features += points(places_px[called], "mitosis", cells.chances[called])
-        features += points(places_px[asked], DOUBTFUL, cells.chances[asked])
+            features += list_regions(shape)
+        features += list_points(places_px[called], "mitosis", cells.probabilities[called])
+        features += list_points(places_px[asked], DOUBTFUL, cells.probabilities[asked])
         yield image, features, int(asked.sum())

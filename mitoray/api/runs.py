@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from mitoray.cluster.placement import require_lasting
+from mitoray.cluster.workers import Workers
 from mitoray.errors import UsageError
 from mitoray.settings import validate
 from mitoray.storage import Paths, reach_path
 from mitoray.training.config import Config, add_folders, merge_settings, read_config_file
+from mitoray.training.flow import train_run, tune_run
 from mitoray.training.history import Status, StoredModel, list_models, read_status, roll_back
+from mitoray.training.migration import migrate_folder
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
 
@@ -30,7 +33,26 @@ def train(
     address: str | None = None,
     device: str | None = None,
 ) -> Status:
-    """Trains a model into the run folder `out`, or resumes it. `set` takes dotted keys."""
+    """Trains and tunes a model in a run folder, or resumes that.
+
+    Args:
+        data: Folders of annotated fields, or of class folders of patches.
+        out: The run folder: new, empty, or a run.
+        preset: "default", "thorough", "ahbatl" or "mnsc".
+        config: A YAML file of settings.
+        set: Settings by dotted key, which overrule the file's.
+        test: Folders of other cases, on which the model is scored.
+        searcher: "ahba", "cboa", "ahba-paper", "cboa-paper", "boa-paper", "random" or "none".
+        classifier: "xgboost", "dbn" or "ensemble".
+        trials: The number of trials for each classifier.
+        seed: The seed of every random choice.
+        mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        address: A Ray cluster to work on, as HOST:PORT or "auto".
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: The data, the settings, the disk or the cluster will not do.
+    """
     run = Run(out)
     require_lasting(run.folder)
     run.check_writable()
@@ -38,7 +60,6 @@ def train(
     values = read_config_file(reach_path(config)) if config else {}
     values = merge_settings(values, set or {}, flags, _search_flags(searcher, classifier, trials))
     plan = make_plan(add_folders(add_folders(values, "data", data), "test", test))
-    from mitoray.training.flow import train_run  # after the checks: it is slow to import
 
     train_run(run, plan, address, device)
     return read_status(run)
@@ -54,7 +75,20 @@ def tune(
     address: str | None = None,
     device: str | None = None,
 ) -> Status:
-    """Runs `trials` more trials from the run's cache, and replaces the bundle if they beat it."""
+    """Runs more trials from a run's cache, and replaces its bundle if they clearly beat it.
+
+    Args:
+        run: A folder that `train` made.
+        searcher: "ahba", "cboa", "ahba-paper", "cboa-paper", "boa-paper", "random" or "none".
+        classifier: "xgboost", "dbn" or "ensemble".
+        trials: The number of further trials for each classifier.
+        set: Settings of `search` and `resources`, by dotted key.
+        address: A Ray cluster to work on, as HOST:PORT or "auto".
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: The run is unfinished, in use, or too small to score a trial.
+    """
     folder, changes = Run(run), merge_settings({}, set or {})
     require_lasting(folder.folder)
     # Resources were asked of the cluster that trained the run, which need not be this one.
@@ -69,14 +103,13 @@ def tune(
             "'tune' keeps the run's features and folds, so it can --set only 'search' (but for"
             " search.folds) and 'resources'. Change other settings with 'train'."
         )
-    from mitoray.training.flow import tune_run
 
     tune_run(folder, settings, address, device)
     return read_status(folder)
 
 
 def status(run: str | Path) -> Status:
-    """The stages done, the trials so far and the best of them."""
+    """Returns a run's stages, its trials so far and its model's quality, without disturbing it."""
     return read_status(Run(run))
 
 
@@ -88,11 +121,17 @@ def models(run: str | Path) -> list[StoredModel]:
 def rollback(run: str | Path, model: str | None = None) -> Status:
     """Makes an earlier model the run's bundle again, with its configuration and its report.
 
-    `model` is an id or its start. Without one, it is the model that the bundle replaced.
+    Args:
+        run: A folder that `train` made.
+        model: An id or its start. By default, the model that the bundle replaced.
+
+    Raises:
+        MitorayError: The run has no such model, or it is damaged.
     """
     folder = Run(run)
     folder.record()
     with folder.locked():
+        migrate_folder(folder, Workers(None))
         roll_back(folder, model)
     return read_status(folder)
 

@@ -26,7 +26,18 @@ def service(
     address: str | None = None,
     device: str | None = None,
 ) -> Iterator[str]:
-    """Serves `model` during the block, and gives its URL. Port 0 takes any free port."""
+    """Serves a model over HTTP during a `with` block, and yields its URL.
+
+    Args:
+        model: A bundle or a run folder.
+        host: An IP address. One beyond loopback needs a secret in MITORAY_TOKEN.
+        port: A port, or 0 for any free one.
+        address: A Ray cluster to work on, as HOST:PORT or "auto".
+        device: "cpu" or "cuda". By default, a GPU if one works.
+
+    Raises:
+        MitorayError: The model is damaged, or the address cannot be used.
+    """
     open_bundle(as_path(model).absolute()).in_memory()  # checks every file
     host = "127.0.0.1" if host == "localhost" else host
     _check_host(host)
@@ -43,10 +54,11 @@ def service(
         workers.connect()
         import ray
 
+        from mitoray.cluster.ray_internals import forget_serve_client
         from mitoray.serving import application
 
         if not callers_ray:
-            stack.callback(application.disconnect)
+            stack.callback(forget_serve_client)
         sizes = application.size_replicas(workers.capacity(), workers.device, shared=bool(address))
         settings = application.AppSettings(model=str(model), **sizes)
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())
@@ -67,7 +79,7 @@ def serve(
     address: str | None = None,
     device: str | None = None,
 ) -> None:
-    """Serves `model` until the process is interrupted. Prints the URL once it answers."""
+    """Serves a model as `service` does until the process is interrupted, and prints its URL."""
     with service(model, host, port, address, device) as url:
         print(url, flush=True)
         log.info(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
@@ -76,7 +88,7 @@ def serve(
 
 
 def client_headers() -> dict[str, str]:
-    """What a request needs to be let in by a service of this process."""
+    """Returns the headers that a request needs to be let in by a service of this process."""
     token = os.environ.get(TOKEN_VARIABLE)
     return {"Authorization": f"Bearer {token}"} if token else {}
 

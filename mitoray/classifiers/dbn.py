@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from mitoray.classifiers.kinds import DBNParameters, Parameters
 from mitoray.classifiers.linear import Arrays, class_logits, fit_scaling, standardise
-from mitoray.progress import CurveRecorder
+from mitoray.numerics import History
 
 
 @dataclass
@@ -217,7 +217,10 @@ class DBNLearner:
     """Holds standardised rows on the device, for many fits."""
 
     def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
-        self.rows, self.targets = _prepare(features, device), labels.astype(np.int64)
+        self.rows, self.targets = (
+            _prepare(features.astype(np.float32), device),
+            labels.astype(np.int64),
+        )
         self.device = device
         torch.set_num_threads(threads)
 
@@ -226,11 +229,10 @@ class DBNLearner:
         parameters: Parameters,
         weights: np.ndarray,
         seed: int,
-        curve: CurveRecorder | None = None,
+        history: History | None = None,
     ) -> bytes:
         model = DBNClassifier(device=self.device, random_state=seed).set_params(**parameters)
         model.fit_prepared(*self.rows, self.targets, weights)
-        if curve:
-            for loss, accuracy in model.history_:
-                curve.add(loss, accuracy)
+        if history is not None:
+            history += model.history_
         return safetensors.numpy.save(model.arrays_)

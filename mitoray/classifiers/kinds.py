@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from mitoray.classifiers.linear import LinearLearner, load_dbn_scorer, load_linear_scorer
-from mitoray.progress import CurveRecorder
+from mitoray.numerics import History
 from mitoray.settings import Settings
 
 Kind = Literal["xgboost", "dbn"]
@@ -79,6 +79,7 @@ class ClassifierSettings(Settings):
     name: Literal["xgboost", "dbn", "ensemble"] = "xgboost"
     segmenter_weight: float = Field(1.0, ge=0)
     copies: int = Field(1, ge=0, le=16)
+    max_rows: int = Field(40_000, ge=1)
     xgboost: XGBoostParameters = XGBoostParameters()
     dbn: DBNParameters = DBNParameters()
 
@@ -93,6 +94,7 @@ class ClassifierSettings(Settings):
 Scorer = Callable[[np.ndarray], np.ndarray]
 """From features (n, width) to logits (n,)."""
 
+TITLES = {"xgboost": "XGBoost", "dbn": "DBN", "linear": "Linear"}
 SUFFIXES = {"xgboost": ".ubj", "dbn": ".safetensors", "linear": ".safetensors"}
 
 
@@ -104,7 +106,7 @@ class Learner(Protocol):
         parameters: Parameters,
         weights: np.ndarray,
         seed: int,
-        curve: CurveRecorder | None = None,
+        history: History | None = None,
     ) -> bytes:
         """Fits the classifier, and returns the content of its file."""
 

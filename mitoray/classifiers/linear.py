@@ -1,13 +1,12 @@
 """Logistic regression, and the plain arrays that score it and a fitted DBN without torch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from mitoray.classifiers.kinds import Parameters
-from mitoray.numerics import sigmoid
-from mitoray.progress import CurveRecorder
+from mitoray.numerics import History, sigmoid
 
 Arrays = dict[str, np.ndarray]
 """`mean`, `scale`, and `weights0`, `bias0`, `weights1` and so on, the output layer last."""
@@ -23,7 +22,9 @@ def fit_scaling(features: np.ndarray) -> Arrays:
 
 
 def standardise(arrays: Arrays, features: np.ndarray) -> np.ndarray:
-    return np.asarray(np.clip((features - arrays["mean"]) / arrays["scale"], -CLIP, CLIP))
+    rows = features - arrays["mean"]
+    rows /= arrays["scale"]
+    return np.asarray(np.clip(rows, -CLIP, CLIP, out=rows))
 
 
 def class_logits(arrays: Arrays, features: np.ndarray) -> np.ndarray:
@@ -41,7 +42,8 @@ def load_dbn_scorer(model: bytes) -> Callable[[np.ndarray], np.ndarray]:
 
 def signed_sqrt(features: np.ndarray) -> np.ndarray:
     """Takes the signed square root, which shortens the long tails of activations."""
-    return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
+    roots = np.abs(features, dtype=np.result_type(features, np.float32))
+    return np.asarray(np.copysign(np.sqrt(roots, out=roots), features, out=roots))
 
 
 class LinearLearner:
@@ -58,10 +60,10 @@ class LinearLearner:
 
     def fit(
         self,
-        parameters: Parameters,
+        parameters: dict[str, Any],
         weights: np.ndarray,
         seed: int,
-        curve: CurveRecorder | None = None,
+        history: History | None = None,
     ) -> bytes:
         from sklearn.linear_model import LogisticRegression
         from threadpoolctl import threadpool_limits

@@ -9,8 +9,7 @@ import xgboost
 
 from mitoray.classifiers.kinds import SHARDS, Parameters
 from mitoray.device import DeviceError
-from mitoray.numerics import sigmoid
-from mitoray.progress import CurveRecorder
+from mitoray.numerics import History, sigmoid
 
 BINS = 32
 """A fifth of the time of XGBoost's usual 256 on pooled features, for about the same score."""
@@ -38,7 +37,7 @@ class TreeLearner:
         parameters: Parameters,
         weights: np.ndarray,
         seed: int,
-        curve: CurveRecorder | None = None,
+        history: History | None = None,
     ) -> bytes:
         chosen: dict[str, Any] = {**self.fixed, **parameters, "nthread": self.threads}
         trees, width = chosen.pop("trees"), self.width
@@ -65,16 +64,16 @@ class TreeLearner:
                 shards[index], output_margin=True, validate_features=False
             )
             logits += own[index]
-            if curve:
+            if history is not None:
                 loss = np.mean(np.logaddexp(0, logits) - logits * self.labels)
-                curve.add(float(loss), float(np.mean((logits > 0) == self.labels)))
+                history.append((float(loss), float(np.mean((logits > 0) == self.labels))))
         _check_device(boosters[0], self.fixed["device"])
         return _join(boosters, len(shards), width)
 
     def _shards(self, count: int) -> list[xgboost.QuantileDMatrix]:
         if count not in self.quantised:
             features = self.rows()
-            parts = (np.ascontiguousarray(features[:, first::count]) for first in range(count))
+            parts = (features[:, first::count].astype(np.float32) for first in range(count))
             self.quantised[count] = [
                 xgboost.QuantileDMatrix(part, self.labels, max_bin=BINS, nthread=self.threads)
                 for part in parts

@@ -1,16 +1,20 @@
 """The commands. Progress goes to stderr and results to stdout."""
 
+import logging
 import os
 import signal
 import sys
+import warnings
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from tqdm import tqdm
 
 import mitoray
 from mitoray.cli import text
 from mitoray.device import keep_freed_memory
 from mitoray.errors import MitorayError, UsageError
+from mitoray.progress import log
 
 if TYPE_CHECKING:
     from mitoray.api.detection import Batch
@@ -156,7 +160,6 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
-    _without_scikit_learn()
     result = mitoray.evaluate(model, data, mpp=mpp, report=report, device=device)
     if as_json:
         print(*text.notes(result.notes), sep="\n", file=sys.stderr)
@@ -173,7 +176,6 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Refit a model to a few annotated fields of another lab."""
-    _without_scikit_learn()
     result = mitoray.calibrate(model, data, out=out, mpp=mpp, device=device)
     print(result.model_dump_json(indent=1) if as_json else text.calibration(result))
 
@@ -214,7 +216,6 @@ def detect(
     device: Device = None,
 ) -> None:
     """Find and count mitoses in images and slides. Repeat the command to resume."""
-    _without_scikit_learn()
     batch = mitoray.detect(
         model,
         images,
@@ -237,7 +238,6 @@ def classify(
     as_json: AsJson = False,
 ) -> None:
     """Judge the cell in the middle of each patch."""
-    _without_scikit_learn()
     batch = mitoray.classify(model, patches, mpp=mpp, device=device)
     _finish(batch, text.classes_as_json(batch) if as_json else text.classes(batch))
 
@@ -280,11 +280,6 @@ def rollback(
     print(text.status(mitoray.rollback(run, model)))
 
 
-def _without_scikit_learn() -> None:
-    """XGBoost imports it where it can, which takes a second, and only training needs it."""
-    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
-
-
 def _setting(assignment: str) -> tuple[str, Any]:
     from mitoray.settings import parse_yaml
 
@@ -300,12 +295,33 @@ def _finish(batch: "Batch[Any]", output: str) -> None:
     raise typer.Exit(1 if batch.failures else 0)
 
 
-def main() -> None:
+class _StderrHandler(logging.Handler):
+    """Prints messages above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _configure_process() -> None:
+    """Makes the changes that only a process of mitoray's own may make."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so clean-up runs
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log.addHandler(_StderrHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # These two remark on harmless oddities of a file. A real fault is raised.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="PIL")
     keep_freed_memory()
     if sys.platform == "darwin":  # see `openmp_threads`
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if sys.argv[1:2] in (["detect"], ["classify"], ["evaluate"], ["calibrate"], ["review"]):
+        # XGBoost imports scikit-learn where it can, which takes a second and serves only training.
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+
+
+def main() -> None:
+    _configure_process()
     try:
         app(prog_name="mitoray")
     except MitorayError as error:

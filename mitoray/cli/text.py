@@ -33,6 +33,7 @@ def summary(data: Summary) -> str:
         f"Positives   {data.mitoses} ({', '.join(data.positive)})",
         f"Negatives   {data.lookalikes} marked",
         f"Area        {data.area_mm2:.2f} mm²",
+        f"Disk        {data.disk_gb:.2f} GB to train with the default settings",
         f"Resolution  {', '.join(map(str, data.mpp))} µm/px",
     ]
     rows = [f"  {row.case}: {row.images} images, {row.mitoses} positives" for row in data.by_case]

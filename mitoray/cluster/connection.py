@@ -23,7 +23,8 @@ from mitoray.device import cpu_count
 def defer_signals() -> Iterator[list[int]]:
     """Collects stop signals, and delivers the first when the block ends.
 
-    It also undoes what the block does to their handlers.
+    Ray can swallow Ctrl-C, or leave a process behind. This also undoes what the block does to the
+    signals' handlers.
     """
     arrived: list[int] = []
     handlers = {}
@@ -56,7 +57,7 @@ def set_environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def is_embedded() -> bool:
-    """Whether this process belongs to a Ray that `start_embedded_ray` started."""
+    """Tells whether this process belongs to a Ray that `start_embedded_ray` started."""
     return "MITORAY_EMBEDDED" in os.environ
 
 
@@ -67,7 +68,7 @@ def restore_home() -> None:
 
 
 def is_ray_running() -> bool:
-    """Whether this program has started or joined Ray. Asking does not import it."""
+    """Tells whether this program has started or joined Ray, without importing it."""
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
@@ -98,8 +99,8 @@ def start_embedded_ray(gpus: int = 0) -> Iterator[None]:
 @contextmanager
 def _run_ray(home: Path, gpus: int) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+
+    from mitoray.cluster.ray_internals import configure_driver
 
     # Without this file in its home, Ray asks cloud metadata servers where it runs, even with
     # usage statistics off.
@@ -109,34 +110,30 @@ def _run_ray(home: Path, gpus: int) -> Iterator[None]:
         "USERPROFILE": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    # Ray reads these two once, and the caller may have imported or used it before.
-    cluster_mode, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    AuthenticationTokenLoader.instance().reset_cache()
     others = set(psutil.Process().children())
     daemons: set[psutil.Process] = set()
-    try:
-        with set_environment(daemons_home), defer_signals():
-            try:
-                ray.init(
-                    address="local",
-                    num_cpus=cpu_count(),
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(home),
-                )
-            finally:
-                daemons = set(psutil.Process().children()) - others
-        with _watch(home, daemons):
-            yield
-    finally:
-        with defer_signals():
-            started = _with_descendants(daemons)
-            ray.shutdown()
-            watchdog.end(started)  # workers outlive the shutdown for as long as they compute
-            ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
-            AuthenticationTokenLoader.instance().reset_cache()
+    with configure_driver(loopback=True):
+        try:
+            with set_environment(daemons_home), defer_signals():
+                try:
+                    ray.init(
+                        address="local",
+                        num_cpus=cpu_count(),
+                        num_gpus=gpus,
+                        include_dashboard=False,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        _temp_dir=str(home),
+                    )
+                finally:
+                    daemons = set(psutil.Process().children()) - others
+            with _watch(home, daemons):
+                yield
+        finally:
+            with defer_signals():
+                started = _with_descendants(daemons)
+                ray.shutdown()
+                watchdog.end(started)  # workers outlive the shutdown for as long as they compute
 
 
 @contextmanager

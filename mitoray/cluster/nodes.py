@@ -12,19 +12,16 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 import yaml
-from ray._private import ray_constants
-from ray._private.state import state
-from ray._raylet import AuthenticationTokenLoader
-from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.exceptions import RayError, TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mitoray.cluster.connection import defer_signals
 from mitoray.cluster.placement import Capacity, Node, code_key, version_error
+from mitoray.cluster.ray_internals import HEAD, configure_driver, list_detached_actors
 from mitoray.errors import MitorayError, UsageError
 from mitoray.progress import log
+from mitoray.storage import require_temporary_space
 
-HEAD = "node:__internal_head__"
 UNKNOWN_LIMIT = 64
 """The nodes of a kind that are counted on, where the autoscaler's limit cannot be read."""
 
@@ -91,10 +88,9 @@ def _read_service_reservations() -> tuple[defaultdict[str, Counter[str]], list[s
     ever.
     """
     held, holders = defaultdict[str, Counter[str]](Counter), set()
-    for row in state._connect_and_get_accessor().get_actor_table(None, "ALIVE"):
-        actor = ActorTableData.FromString(row)
+    for actor in list_detached_actors():
         share = {name: n for name, n in actor.required_resources.items() if name in ("CPU", "GPU")}
-        if actor.is_detached and any(share.values()):
+        if any(share.values()):
             held[actor.node_id.hex()].update(share)
             holders.add(actor.class_name)
     return held, sorted(holders)
@@ -120,20 +116,16 @@ def join_cluster(address: str) -> Iterator[None]:
             raise UsageError(f"{address}: this program has joined Ray at {own}. Leave that first.")
         yield
         return
-    # Otherwise Ray replaces a loopback address by the machine's outer one.
-    cluster_mode = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER &= address == "auto" or _probe(address) != "127.0.0.1"
-    AuthenticationTokenLoader.instance().reset_cache()
-    try:
+    with configure_driver(loopback=address != "auto" and _probe(address) == "127.0.0.1"):
         try:
-            with defer_signals():
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, RayError, RuntimeError, ValueError) as error:
-            raise MitorayError(f"{address}: cannot join Ray ({error}). {_ON_A_NODE}") from error
-        yield
-    finally:
-        ray.shutdown()
-        ray_constants.ENABLE_RAY_CLUSTER = cluster_mode
+            try:
+                with defer_signals():
+                    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, RayError, RuntimeError, ValueError) as error:
+                raise MitorayError(f"{address}: cannot join Ray ({error}). {_ON_A_NODE}") from error
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _probe(address: str) -> str:
@@ -157,21 +149,22 @@ def _size(path: Path) -> int | None:
     return None
 
 
-def _inspect_node(sizes: Mapping[Path, int | None]) -> tuple[str, list[Path]]:
+def _inspect_node(sizes: Mapping[Path, int | None], scratch_bytes: int) -> tuple[str, list[Path]]:
+    require_temporary_space(scratch_bytes)
     return code_key(), [path for path, size in sizes.items() if _size(path) != size]
 
 
-def check_nodes(paths: Sequence[Path]) -> None:
-    """Checks that each node that can take a worker runs this mitoray, and sees the same files."""
+def check_nodes(paths: Sequence[Path], scratch_bytes: int) -> None:
+    """Checks that each node for workers runs this mitoray, sees the files and has the space."""
     examples = list({path.parent: path for path in paths}.values())
     sizes = {path: _size(path) for path in examples[:: 1 + len(examples) // FOLDERS_CHECKED]}
-    survey, own_code = ray.remote(num_cpus=0)(_inspect_node), code_key()
+    inspect, own_code = ray.remote(num_cpus=0)(_inspect_node), code_key()
     asked = [
         (
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
-            survey.options(
+            inspect.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(sizes),
+            ).remote(sizes, scratch_bytes),
         )
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU")
@@ -182,6 +175,8 @@ def check_nodes(paths: Sequence[Path]) -> None:
         except TaskUnschedulableError:  # the node has left
             continue
         except RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), MitorayError):
+                raise MitorayError(f"On the cluster's node {name}, {cause}") from None
             code, unseen = str(error).strip().splitlines()[-1], []
         if code != own_code:
             raise version_error(name, code)

@@ -22,6 +22,7 @@ class Resources(Settings):
     workers: int | None = Field(None, ge=1)
     cpus: int | None = Field(None, ge=1)
     gpus: float | None = Field(None, ge=0, le=1)
+    train_workers: int | None = Field(None, ge=1)
 
 
 GPU_SHARES = (1.0, 0.5, 0.3333, 0.25)

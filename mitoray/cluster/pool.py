@@ -32,6 +32,13 @@ def report_waiting(placement: Placement) -> None:
     )
 
 
+def dying_error(cause: str) -> MitorayError:
+    return MitorayError(
+        f"Workers keep dying ({cause}). If they lack memory, raise resources.cpus."
+        " Repeat the command to resume."
+    )
+
+
 def map_on_actors(
     job: Callable[[Any], Any],
     items: Sequence[Any],
@@ -55,7 +62,7 @@ def map_on_actors(
         open_calls[actors[-1].start.remote(shared, placement)] = actors[-1], None
 
     def note_death(index: int | None, error: Exception) -> None:
-        """`index` is the item that the worker had in hand, or None if it was starting."""
+        """Counts a death, on the item `index` or, if that is None, while starting."""
         deaths[index] += 1
         cause = str(error).strip().splitlines()[-1]
         if isinstance(error, OutOfMemoryError):
@@ -66,10 +73,7 @@ def map_on_actors(
         elif index is not None and if_fatal:
             results[index] = if_fatal(items[index], cause)
         else:
-            raise MitorayError(
-                f"Workers keep dying ({cause}). If they lack memory, raise resources.cpus."
-                " Repeat the command to resume."
-            ) from error
+            raise dying_error(cause) from error
 
     def collect(call: Any) -> None:
         actor, index = open_calls.pop(call)

@@ -18,7 +18,9 @@ from mitoray.device import (
     gpu_count,
     map_in_threads,
 )
+from mitoray.errors import UsageError
 from mitoray.progress import log, show_progress
+from mitoray.storage import CheckpointStore
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -61,25 +63,27 @@ class Workers(ExitStack):
         asked = self.address or self.resources != Resources()
         return bool(asked) or (self.all_gpus and gpu_count(self.device) > 1)
 
-    def check(self, images: Sequence[Path] = ()) -> None:
+    def check(self, images: Sequence[Path] = (), scratch_bytes: int = 0) -> None:
         """Refuses now what would fail or wait for ever in the middle of the work."""
         if not self.on_ray:
             return
         least = self.place(1, 1, most_cpus=1)
+        if self.resources.train_workers:
+            self._place_group(1)
         if self.address:
             from mitoray.cluster.nodes import ensure_node
 
             ensure_node(least.cpus, least.gpus)
-            self.check_nodes(images)
+            self.check_nodes(images, scratch_bytes)
             if least.gpus:  # a worker tries its GPU as it starts
                 list(_map_on_ray(str, [None], least))
 
-    def check_nodes(self, images: Sequence[Path] = ()) -> None:
-        """Refuses a cluster with a node that lacks this code, or cannot see `images`."""
+    def check_nodes(self, images: Sequence[Path] = (), scratch_bytes: int = 0) -> None:
+        """Refuses a cluster with a node that lacks this code, `images` or the temporary space."""
         from mitoray.cluster.nodes import check_nodes
 
         self.connect()
-        check_nodes([path.absolute() for path in images])
+        check_nodes([path.absolute() for path in images], scratch_bytes)
 
     def announce_device(self) -> None:
         if self.address:
@@ -136,6 +140,32 @@ class Workers(ExitStack):
         log.info(f"{label} on a worker.")
         (result,) = _map_on_ray(call, [job], self.place(1, 1, most_cpus=8))
         return result
+
+    def train(
+        self, job: Callable[[CheckpointStore], None], checkpoints: CheckpointStore, useful: int
+    ) -> None:
+        """Calls `job` with its checkpoints, here or on a group of up to `useful` GPUs."""
+        if not self.on_ray:
+            return job(checkpoints)
+        from mitoray.cluster.groups import run_group
+
+        run_group(job, self._place_group(useful), checkpoints)
+
+    def _place_group(self, useful: int) -> Placement:
+        """Sizes a group. All of it must run at once, and NCCL needs a whole GPU for each."""
+        capacity, on_gpus = self.capacity(), self.device == "cuda"
+        room = capacity.room(self.resources.cpus or 1, int(on_gpus))
+        count = self.resources.train_workers or min(useful if on_gpus else 1, room)
+        if count <= 1:
+            alone = self.resources.model_copy(update={"workers": 1})
+            return capacity.place(alone, self.device, 1, 1, most_cpus=8)
+        if count > room:
+            raise UsageError(
+                f"resources.train_workers is {count}, but there is room for {room} at once."
+                " Lower it or resources.cpus, or add nodes."
+            )
+        wanted = Resources(workers=count, cpus=self.resources.cpus, gpus=1)
+        return capacity.place(wanted, self.device, count, count, most_cpus=8)
 
     @cached_property
     def _node_types(self) -> Counter[Node]:

@@ -5,51 +5,57 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
 
-from mitoray.data.samples import Dataset, Sample, content_key, own_case
+from mitoray.data.samples import (
+    Dataset,
+    Field,
+    LabelledCell,
+    Patch,
+    Sample,
+    digest_image,
+    name_own_case,
+)
 from mitoray.device import map_in_threads
 from mitoray.errors import MitorayError, UsageError
 from mitoray.geometry import as_points
 from mitoray.io.annotations import AnnotatedFolder
 from mitoray.io.folders import Folder, find_files, is_settings_file, subfolders
 from mitoray.io.images import MAX_PATCH_UM, FolderMpp, Raster, check_mpp, check_patch_size
-from mitoray.io.marks import Annotation, Mark, Vocabulary, canonicalise_labels
+from mitoray.io.marks import DEFAULT_POSITIVE, Annotation, Mark, Vocabulary, canonicalise_labels
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.io.regions import Region, cut_regions, list_polygons
 from mitoray.progress import log, show_progress
-from mitoray.storage import reach_path
+from mitoray.storage import Paths, as_paths, reach_path
 
 SIZE_SLACK_PX = 2  # converters state sizes that are a pixel off
 UNCLASSIFIED = "unclassified"
 
 
 @dataclass(frozen=True)
-class Field:
-    """Its marks are in its own pixels."""
+class _MarkedPart:
+    """An image, or a region of it, with its marks in its own pixels."""
 
     marks: list[Mark]
     region: Region | None = None
 
-    def places_um(self, mpp: float, vocabulary: Vocabulary) -> dict[str, Any]:
-        """As a sample holds them."""
-        points_um = as_points([(mark.x_px, mark.y_px) for mark in self.marks]) * mpp
-        positive = np.array([vocabulary.is_positive(mark.label) for mark in self.marks], bool)
-        drawn = (m for m, wanted in zip(self.marks, positive, strict=True) if wanted)
-        parts = (part for mark in drawn if mark.is_outline for part in list_polygons(mark.shape))
-        rings = (shapely.get_coordinates(part.exterior.simplify(0.25 / mpp)) for part in parts)
-        return {
-            "mitoses_um": points_um[positive],
-            "lookalikes_um": points_um[~positive],
-            "outlines_um": tuple(ring * mpp for ring in rings),
-        }
+
+def _label_cell(mark: Mark, mpp: float, vocabulary: Vocabulary) -> LabelledCell:
+    parts = list_polygons(mark.shape) if mark.is_outline else []
+    rings = (shapely.get_coordinates(part.exterior.simplify(0.25 / mpp)) * mpp for part in parts)
+    return LabelledCell(
+        x_um=mark.x_px * mpp,
+        y_um=mark.y_px * mpp,
+        label=mark.label or DEFAULT_POSITIVE[0],
+        positive=vocabulary.is_positive(mark.label),
+        outlines_um=tuple(tuple(map(tuple, ring.tolist())) for ring in rings),
+    )
 
 
 def settle_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation:
-    """Marks without a label are mitoses, unless other cells of their image have one."""
+    """Labels unlabelled marks as unclassified if other cells have labels. Else they are mitoses."""
     labels = {mark.label for mark in annotation.marks if not vocabulary.is_region(mark.label)}
     if None not in labels or len(labels) == 1:
         return annotation
@@ -59,7 +65,8 @@ def settle_labels(annotation: Annotation, vocabulary: Vocabulary) -> Annotation:
 
 def split_into_fields(
     annotation: Annotation, raster: Raster, image: Path, vocabulary: Vocabulary, complete: bool
-) -> Iterator[Field]:
+) -> Iterator[_MarkedPart]:
+    """Yields the whole image, or each of its annotated regions."""
     annotation = annotation.in_pixels(raster.size_px, raster.bounds_px[:2])
     marks = list(dict.fromkeys(annotation.marks))
     areas = [mark.shape for mark in marks if vocabulary.is_region(mark.label)]
@@ -68,7 +75,7 @@ def split_into_fields(
     ]
     _check_fit(annotation, cells, image, raster)
     if not areas and FIELD.admits(raster) and not raster.pyramid.scanned_px:
-        yield Field(cells)
+        yield _MarkedPart(cells)
         return
     if not areas and not complete:
         raise MitorayError(
@@ -89,13 +96,15 @@ def split_into_fields(
         inside = free & shapely.intersects_xy(region.shape, xs, ys)
         free &= ~inside
         offset = np.negative(region.box_px[:2])
-        yield Field([cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region)
+        yield _MarkedPart(
+            [cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region
+        )
     if free.any():
         log.warning(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
 
 
 def _clamp_to_image(mark: Mark, raster: Raster) -> Mark:
-    """A box around a cell on the edge may have its centre outside, as two of MIDOG++'s do."""
+    """Moves the centre of a box that overhangs the edge, as two of MIDOG++'s do, into the image."""
     width, height = raster.size_px
     x, y = min(max(mark.x_px, 0), width), min(max(mark.y_px, 0), height)
     outside = (x, y) != (mark.x_px, mark.y_px)
@@ -136,7 +145,7 @@ def _check_fit(annotation: Annotation, cells: list[Mark], image: Path, raster: R
 def read_dataset(
     folders: Sequence[Folder], mpp: float | None = None, decode: bool = True
 ) -> Dataset:
-    """`mpp` overrules every folder's own. Without `decode`, damaged pixels show only later."""
+    """Reads folders, with `mpp` in place of their own. Without `decode`, pixels go unchecked."""
     if not folders:
         raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
     check_shared_mpp(folders, mpp)
@@ -156,7 +165,7 @@ def read_dataset(
 
 
 def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
-    """One --mpp cannot correct folders that state different resolutions, or only some of them."""
+    """Refuses one --mpp for folders that state different resolutions, or only some of them."""
     stated = {f.path: f.resolved().mpp for f in folders if reach_path(f.path).is_dir()}
     for path, own in stated.items():
         if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
@@ -167,7 +176,7 @@ def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
 
 
 def _drop_copies(samples: list[Sample]) -> list[Sample]:
-    """A copy of an image would otherwise count twice, or sit on both sides of a split."""
+    """Drops copies of an image, which would count twice or sit on both sides of a split."""
     unique: dict[str, Sample] = {}
     for sample in samples:
         first = unique.setdefault(sample.digest, sample)
@@ -240,30 +249,29 @@ class _FolderReader:
         with open_raster(path, self.mpp) as raster:
             if annotation:
                 complete = bool(self.settings.complete)
-                fields = split_into_fields(annotation, raster, path, self.vocabulary, complete)
+                parts = split_into_fields(annotation, raster, path, self.vocabulary, complete)
             else:
                 check_patch_size(raster.bounds_um[1], path)
                 x, y = (side / 2 for side in raster.size_px)
-                fields = iter([Field([Mark(x, y, folders.pop(0))])])
-            for field in fields:
-                left, top, right, bottom = field.region.box_px if field.region else raster.bounds_px
+                parts = iter([_MarkedPart([Mark(x, y, folders.pop(0))])])
+            for part in parts:
+                left, top, right, bottom = part.region.box_px if part.region else raster.bounds_px
                 if self.decode:
                     raster.cut((left, top, right, bottom))
-                digest = content_key(path, field.region)
-                yield Sample(
+                digest = digest_image(path, part.region)
+                yield (Field if annotation else Patch)(
                     path=path,
                     digest=digest,
                     case=self._case(path, folders, digest),
                     mpp=raster.mpp,
                     size_px=(right - left, bottom - top),
-                    is_patch=annotation is None,
-                    region=field.region,
-                    **field.places_um(raster.mpp, self.vocabulary),
+                    cells=tuple(_label_cell(m, raster.mpp, self.vocabulary) for m in part.marks),
+                    region=part.region,
                 )
 
     def _case(self, path: Path, folders: list[str], digest: str) -> str:
         if self.settings.case is None:
-            return folders[0] if folders else own_case(path, digest)
+            return folders[0] if folders else name_own_case(path, digest)
         found = re.search(self.settings.case, path.name)
         case = found and found.group(1 if found.re.groups else 0)
         if not case:
@@ -272,3 +280,8 @@ class _FolderReader:
                 " Correct 'case' in dataset.yaml, or rename the file."
             )
         return case
+
+
+def read_folders(data: Paths, mpp: float | None, decode: bool = True) -> Dataset:
+    """Reads folders that have no settings but their own."""
+    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp, decode)

@@ -7,51 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from mitoray.data.samples import Sample
-
-
-def deal_folds(
-    groups: Sequence[str], positives: Sequence[int], count: int, seed: int
-) -> list[set[str]]:
-    """Deals groups into at most `count` folds with similar numbers of positives, none without.
-
-    `groups` and `positives` have an entry for each image. The fold with the most comes first.
-    """
-    weight: Counter[str] = Counter()
-    for group, number in zip(groups, positives, strict=True):
-        weight[group] += number
-    size = Counter(groups)
-    count = max(1, min(count, sum(number > 0 for number in weight.values())))
-    # The heaviest go first, blurred so that another seed gives another split.
-    blur = dict(
-        zip(sorted(size), np.random.default_rng(seed).uniform(0.6, 1.4, len(size)), strict=True)
-    )
-    held, filled = np.zeros(count), np.zeros(count)
-    folds: list[set[str]] = [set() for _ in range(count)]
-    for group in sorted(size, key=lambda g: (-weight[g] * blur[g], blur[g])):
-        fold = np.lexsort((filled, held))[0] if weight[group] else filled.argmin()
-        folds[fold].add(group)
-        held[fold] += weight[group]
-        filled[fold] += size[group]
-    return [folds[fold] for fold in np.argsort(-held, kind="stable")]
-
-
-def case_folds(samples: Sequence[Sample], count: int, seed: int) -> list[set[str]]:
-    cases, mitoses = [s.case for s in samples], [len(s.mitoses_um) for s in samples]
-    return deal_folds(cases, mitoses, count, seed)
-
-
-def choose_spare_cases(samples: Sequence[Sample], share: float, seed: int) -> set[str]:
-    """Cases with about `share` of the mitoses; none if that would leave no mitosis behind."""
-    folds = case_folds(samples, max(2, round(1 / share)), seed)
-    return folds[-1] if len(folds) > 1 else set()
-
+from mitoray.data.samples import Field, Sample
 
 Unit = Literal["case", "image"]
-
-
-def _group(sample: Sample, unit: Unit) -> str:
-    return sample.case if unit == "case" else sample.digest
 
 
 @dataclass(frozen=True)
@@ -59,34 +17,71 @@ class Folds:
     """Sets of cases; of images when the cases are too few; or none, when those are too."""
 
     unit: Unit
-    groups: list[set[str]]
+    groups: Sequence[Sequence[str]] = ()
 
-    def holds(self, fold: int, sample: Sample) -> bool:
-        return _group(sample, self.unit) in self.groups[fold]
+    def find(self, sample: Sample) -> int | None:
+        """Returns the fold that holds a sample, if any does."""
+        name = _name_group(sample, self.unit)
+        return next((index for index, group in enumerate(self.groups) if name in group), None)
 
-    def scores(self, sample: Sample) -> bool:
-        return any(self.holds(fold, sample) for fold in range(len(self.groups)))
-
-
-def split(samples: Sequence[Sample], most: int, seed: int) -> Folds:
-    units: tuple[Unit, ...] = ("case", "image")
-    for unit in units:
-        if groups := _deal(samples, unit, most, seed):
-            return Folds(unit, groups)
-    return Folds("image", [])
+    def __contains__(self, sample: Sample) -> bool:
+        return self.find(sample) is not None
 
 
-def _deal(samples: Sequence[Sample], unit: Unit, most: int, seed: int) -> list[set[str]]:
-    """As many folds as can each be scored, if that is at least two."""
-    groups = [_group(sample, unit) for sample in samples]
-    mitoses = [len(sample.mitoses_um) for sample in samples]
+def split(samples: Sequence[Sample], most: int, seed: int, unit: Unit | None = None) -> Folds:
+    """Makes as many folds as can each be scored, up to `most`, if that is at least two.
+
+    Without a `unit`, it splits by case if it can, and else by image.
+    """
+    if unit is None:
+        by_case = split(samples, most, seed, "case")
+        return by_case if by_case.groups else split(samples, most, seed, "image")
+    names = [_name_group(sample, unit) for sample in samples]
+    positives = [len(sample.positives_um) for sample in samples]
     with_negatives = {
-        _group(sample, unit)
-        for sample in samples
-        if not sample.is_patch or len(sample.lookalikes_um)
+        name
+        for name, sample in zip(names, samples, strict=True)
+        if isinstance(sample, Field) or len(sample.negatives_um)
     }
     for count in range(most, 1, -1):
-        folds = deal_folds(groups, mitoses, count, seed)
-        if len(folds) > 1 and all(fold & with_negatives for fold in folds):
-            return folds
-    return []
+        groups = deal_folds(names, positives, count, seed)
+        if len(groups) > 1 and not any(map(with_negatives.isdisjoint, groups)):
+            return Folds(unit, groups)
+    return Folds(unit)
+
+
+def set_aside(
+    samples: Sequence[Sample], share: float, seed: int, unit: Unit | None = None
+) -> Folds:
+    """Returns one fold with about `share` of the positives, or none if none would be left."""
+    folds = split(samples, max(2, round(1 / share)) if share else 0, seed, unit)
+    return Folds(folds.unit, folds.groups[-1:])
+
+
+def deal_folds(
+    names: Sequence[str], positives: Sequence[int], count: int, seed: int
+) -> list[list[str]]:
+    """Deals groups into at most `count` folds with similar numbers of positives, none without.
+
+    `names` and `positives` have an entry for each image. The fold with the most comes first.
+    """
+    weight: Counter[str] = Counter()
+    for name, number in zip(names, positives, strict=True):
+        weight[name] += number
+    size = Counter(names)
+    count = max(1, min(count, sum(number > 0 for number in weight.values())))
+    # The heaviest go first, blurred so that another seed gives another split.
+    factors = np.random.default_rng(seed).uniform(0.6, 1.4, len(size))
+    blur = dict(zip(sorted(size), factors, strict=True))
+    held, filled = np.zeros(count), np.zeros(count)
+    folds: list[set[str]] = [set() for _ in range(count)]
+    for name in sorted(size, key=lambda name: (-weight[name] * blur[name], blur[name])):
+        fold = np.lexsort((filled, held))[0] if weight[name] else filled.argmin()
+        folds[fold].add(name)
+        held[fold] += weight[name]
+        filled[fold] += size[name]
+    return [sorted(folds[fold]) for fold in np.argsort(-held, kind="stable")]
+
+
+def _name_group(sample: Sample, unit: Unit) -> str:
+    return sample.case if unit == "case" else sample.digest

@@ -7,50 +7,54 @@ from typing import Any
 import numpy as np
 
 from mitoray.data.samples import Sample
-from mitoray.geometry import match_points
+from mitoray.geometry import MATCH_RADIUS_UM, match_points, nearest_distance
 from mitoray.numerics import ratio
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Every candidate, whatever its score. `found` is the mitosis that each one found, or -1."""
+    """What a model said of one image's candidates, and how many `positives` the image has.
+
+    `found` is the index of the positive that each candidate found, or -1.
+    """
 
     sample: Sample
     points_um: np.ndarray
     scores: np.ndarray
     found: np.ndarray
+    positives: int
 
     @property
     def hits(self) -> np.ndarray:
         return self.found >= 0
 
-    @property
-    def positives(self) -> int:
-        return len(self.sample.mitoses_um)
-
-    def counts(self, threshold: float) -> tuple[int, int, int, int]:
-        """TP, FN, FP and TN. In a field, a true negative is a rightly rejected candidate."""
+    def count(self, threshold: float) -> tuple[int, int, int, int]:
+        """Returns TP, FN, FP and TN. In a field, a true negative is a rejected candidate."""
         called = self.scores >= threshold
         tp, fp = int(np.sum(called & self.hits)), int(np.sum(called & ~self.hits))
         return tp, self.positives - tp, fp, int(np.sum(~called & ~self.hits))
 
 
-def judge(sample: Sample, points_um: np.ndarray, scores: np.ndarray) -> Outcome:
-    if sample.is_patch:
-        return Outcome(sample, points_um, scores, np.array([len(sample.mitoses_um) - 1]))
-    return Outcome(sample, points_um, scores, match_points(points_um, scores, sample.mitoses_um))
+def match_outcome(sample: Sample, points_um: np.ndarray, scores: np.ndarray) -> Outcome:
+    """Matches candidates with the truth. A patch's one candidate lies on its one cell."""
+    found = match_points(points_um, scores, sample.positives_um)
+    return Outcome(sample, points_um, scores, found, len(sample.positives_um))
+
+
+def label_candidates(sample: Sample, points_um: np.ndarray) -> np.ndarray:
+    """Returns which points lie on a positive cell. Unlike in a matching, several may share one."""
+    return nearest_distance(points_um, sample.positives_um) <= MATCH_RADIUS_UM
 
 
 THRESHOLDS = 0.01, 0.9
 """A model's range. Data that it separates cleanly would let it demand near certainty."""
 
-PLATEAU = 0.02
 BINS = np.array([0.05, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9])
 """Where the bins of probability start. Below lie the many easy candidates, which would flatter."""
 
 
 def count_metrics(tp: Any, fn: Any, fp: Any, tn: Any) -> dict[str, np.ndarray]:
-    """For numbers or arrays of them."""
+    """Returns the metrics of a confusion matrix, given as numbers or as arrays of them."""
     tp, fn, fp, tn = (np.asarray(count, np.float64) for count in (tp, fn, fp, tn))
     precision, recall, specificity = ratio(tp, tp + fp), ratio(tp, tp + fn), ratio(tn, tn + fp)
     return {
@@ -65,7 +69,7 @@ def count_metrics(tp: Any, fn: Any, fp: Any, tn: Any) -> dict[str, np.ndarray]:
 
 
 def papers_table(tp: int, fn: int, fp: int, tn: int) -> dict[str, dict[str, float]]:
-    """In percent, for each class and their average. The papers' "accuracy" is a class's recall."""
+    """Returns the papers' table in percent. Their "accuracy" is a class's recall."""
     columns = {"accuracy": "recall", "precision": "precision", "f": "f1", "mcc": "mcc"}
     columns["g"] = "g_measure"
     both = count_metrics([tp, tn], [fn, fp], [fp, fn], [tn, tp])
@@ -77,27 +81,30 @@ def papers_table(tp: int, fn: int, fp: int, tn: int) -> dict[str, dict[str, floa
 
 
 def reliability(outcomes: Sequence[Outcome]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each bin with candidates: their number, their mean probability, and the share of hits."""
-    chances = np.concatenate([outcome.scores for outcome in outcomes])
-    hits, bins = np.concatenate([o.hits for o in outcomes]), np.digitize(chances, BINS)
-    counts, said, found = (np.bincount(bins, w)[1:] for w in (None, chances, hits))
+    """Returns each filled bin's number of candidates, mean probability and share of hits."""
+    probabilities = np.concatenate([outcome.scores for outcome in outcomes])
+    hits, bins = np.concatenate([o.hits for o in outcomes]), np.digitize(probabilities, BINS)
+    counts, said, found = (np.bincount(bins, w)[1:] for w in (None, probabilities, hits))
     filled = counts > 0
     return counts[filled], said[filled] / counts[filled], found[filled] / counts[filled]
 
 
 def calibration_error(outcomes: Sequence[Outcome]) -> float:
-    """The mean gap between a candidate's probability and the share of hits in its bin."""
+    """Returns the mean gap between a candidate's probability and the share of hits in its bin."""
     counts, said, found = reliability(outcomes)
     return float(ratio(counts @ np.abs(said - found), counts.sum()))
 
 
-def choose_threshold(chances: np.ndarray, positives: int, measure: str) -> float:
-    """Where calibrated probabilities expect the best score. A few labels would show only noise."""
+def choose_threshold(probabilities: np.ndarray, positives: int, measure: str) -> float:
+    """Returns the threshold at which calibrated probabilities expect the best `measure`.
+
+    That is steadier than the peak of the measure itself on a few dozen labels.
+    """
     if measure == "balanced_accuracy":
-        best = chances.mean()
+        best = probabilities.mean()
     else:  # a call raises F1 if its probability is over half of that F1
-        expected = np.cumsum(np.sort(chances)[::-1])
-        best = np.max(expected / (np.arange(1, len(chances) + 1) + positives))
+        expected = np.cumsum(np.sort(probabilities)[::-1])
+        best = np.max(expected / (np.arange(1, len(probabilities) + 1) + positives))
     return float(np.clip(best, *THRESHOLDS))
 
 
@@ -126,18 +133,10 @@ class Ranking:
         return count_metrics(self.tp, self.positives - self.tp, self.fp, self.negatives - self.fp)
 
     def average_precision(self) -> float:
-        """A mitosis that never became a candidate counts as missed."""
+        """Returns the average precision. A mitosis that was no candidate counts as missed."""
         precision = np.nan_to_num(ratio(self.tp, self.tp + self.fp))
         return float(ratio(np.diff(self.tp, prepend=0) @ precision, self.positives))
 
     def auc(self) -> float:
         area = np.trapezoid(np.append(0, self.tp), np.append(0, self.fp))
         return float(ratio(area, self.positives * self.negatives))
-
-    def plateau_middle(self, measure: str) -> float:
-        """The middle of the thresholds that score nearly the best: steadier than the peak."""
-        values = np.nan_to_num(self.metrics()[measure])
-        good = np.flatnonzero(values >= values.max() - PLATEAU)
-        # The last good threshold holds all the way down to the next score.
-        lowest = self.thresholds[min(good[-1] + 1, len(values) - 1)]
-        return float(self.thresholds[good[0]] + lowest) / 2

@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mitoray.evaluation.metrics import Ranking
-from mitoray.numerics import ratio
-from mitoray.progress import Curve
+from mitoray.numerics import Curve, ratio
 from mitoray.search.trials import UNTUNED, Trial
 
 PURPLE, PINK, GREY = "#5b3a9e", "#d6558f", "#77718a"
@@ -51,7 +50,7 @@ def _chart(x_label: str, y_label: str, width: float = 4.2) -> Iterator[_Chart]:
 
 
 def _operating_curve(labels: tuple[str, str], x: np.ndarray, y: np.ndarray, called: int) -> str:
-    """`called` is the number of thresholds at or above the stored one."""
+    """Draws a curve. `called` is the number of thresholds at or above the stored one."""
     with _chart(*labels) as chart:
         chart.axes.plot(x, y, color=PURPLE, linewidth=1.8)
         if called:
@@ -88,6 +87,10 @@ def training(curve: Curve, x_label: str) -> str:
     with _chart(x_label, "") as chart:
         chart.axes.plot(curve.steps, curve.loss, color=PURPLE, label="Loss")
         chart.axes.plot(curve.steps, curve.quality, color=PINK, label=curve.measure)
+        if curve.validation:
+            chart.axes.plot(
+                *np.transpose(curve.validation), "--", color=GREY, label="Validation loss"
+            )
         chart.axes.set_ylim(bottom=0)
         chart.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         chart.axes.legend()

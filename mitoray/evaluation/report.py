@@ -20,7 +20,7 @@ from mitoray.evaluation.scores import NAMES, Assessment
 from mitoray.geometry import MATCH_RADIUS_UM
 from mitoray.inference.bundle import Manifest
 from mitoray.io.images import Image
-from mitoray.progress import Curve
+from mitoray.numerics import Curve
 from mitoray.search.trials import Trial
 
 SHOWN = 16
@@ -29,7 +29,7 @@ SIDE_PX, SIDE_UM = 128, 32
 
 @dataclass(frozen=True)
 class Cell:
-    """`probability` is None for a mitosis that never became a candidate."""
+    """A cell to show. `probability` is None for a mitosis that never became a candidate."""
 
     sample: Sample
     point_um: np.ndarray
@@ -43,8 +43,8 @@ class Shelf:
     pictures: list[tuple[Cell, str]]
 
 
-def gallery(outcomes: Sequence[Outcome], threshold: float) -> list[Shelf]:
-    """Each shelf is spread evenly over its range of probabilities, not picked for its looks."""
+def build_gallery(outcomes: Sequence[Outcome], threshold: float) -> list[Shelf]:
+    """Picks hits, misses and false alarms, each spread evenly over its probabilities."""
     cells: dict[str, list[Cell]] = {"Hits": [], "Misses": [], "False alarms": []}
     for outcome in outcomes:
         called = outcome.scores >= threshold
@@ -55,28 +55,28 @@ def gallery(outcomes: Sequence[Outcome], threshold: float) -> list[Shelf]:
             cells[title].append(
                 Cell(outcome.sample, outcome.points_um[index], outcome.scores[index])
             )
-        for point_um in np.delete(outcome.sample.mitoses_um, outcome.found[outcome.hits], axis=0):
+        for point_um in np.delete(outcome.sample.positives_um, outcome.found[outcome.hits], axis=0):
             cells["Misses"].append(Cell(outcome.sample, point_um, None))
-    read = functools.lru_cache(1)(_image_if_there)
+    read = functools.lru_cache(1)(_read_if_there)
     shelves = []
     for title, group in cells.items():
         group.sort(key=lambda cell: -(cell.probability or 0))
         picks = np.linspace(0, len(group) - 1, min(SHOWN, len(group))).round().astype(int)
         shown = ((group[pick], read(group[pick].sample)) for pick in picks)
-        pictures = [(cell, _picture(image, cell)) for cell, image in shown if image]
+        pictures = [(cell, _encode_picture(image, cell)) for cell, image in shown if image]
         shelves.append(Shelf(title, len(group), pictures))
     return shelves
 
 
-def _image_if_there(sample: Sample) -> Image | None:
-    """A run can be tuned from its cache after its images have moved."""
+def _read_if_there(sample: Sample) -> Image | None:
+    """Reads an image unless it has moved, as it may have before the run is tuned."""
     try:
         return View(sample).read()
     except MitorayError:
         return None
 
 
-def _picture(image: Image, cell: Cell) -> str:
+def _encode_picture(image: Image, cell: Cell) -> str:
     patch = image.patches(cell.point_um[None], SIDE_PX, SIDE_UM / SIDE_PX)[0]
     jpeg = io.BytesIO()
     Pillow.fromarray(patch).save(jpeg, "JPEG", quality=88)
@@ -84,10 +84,10 @@ def _picture(image: Image, cell: Cell) -> str:
 
 
 @dataclass(frozen=True)
-class RunStory:
+class RunHistory:
     """What a run's report tells beyond an evaluation's."""
 
-    mitoses: int
+    positives: int
     curves: dict[str, Curve]
     trials: list[Trial]
     config: str
@@ -95,7 +95,7 @@ class RunStory:
 
 
 def render_report(
-    title: str, manifest: Manifest, assessment: Assessment | None, story: RunStory | None = None
+    title: str, manifest: Manifest, assessment: Assessment | None, history: RunHistory | None = None
 ) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mitoray.evaluation"),
@@ -104,15 +104,15 @@ def render_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["figure"] = _figure
+    templates.filters["figure"] = _format_figure
     return templates.get_template("report.html").render(
         title=title,
         manifest=manifest,
         names=NAMES,
         evaluation=assessment.evaluation if assessment else None,
-        story=story,
-        **(_results(assessment) if assessment else {}),
-        **(_history(story, manifest) if story else {}),
+        history=history,
+        **(_describe_results(assessment) if assessment else {}),
+        **(_describe_history(history, manifest) if history else {}),
     )
 
 
@@ -120,31 +120,31 @@ def is_report(page: bytes) -> bool:
     return " · mitoray</title>".encode() in page
 
 
-def _figure(value: float | None, digits: int = 3) -> str:
+def _format_figure(value: float | None, digits: int = 3) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.{digits}f}"
 
 
-def _results(assessment: Assessment) -> dict[str, Any]:
+def _describe_results(assessment: Assessment) -> dict[str, Any]:
     outcomes, threshold = assessment.outcomes, assessment.evaluation.threshold
     ranking = Ranking(outcomes)
-    counts = np.sum([outcome.counts(threshold) for outcome in outcomes], axis=0).tolist()
+    counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
     return {
         "counts": counts,
         "papers": papers_table(*counts),
         "precision_recall": plots.precision_recall(ranking, threshold),
         "roc": plots.roc(ranking, threshold),
         "reliability": plots.reliability(*reliability(outcomes)),
-        "shelves": gallery(outcomes, threshold),
+        "shelves": build_gallery(outcomes, threshold),
         "side_um": SIDE_UM,
         "radius_um": MATCH_RADIUS_UM,
     }
 
 
-def _history(story: RunStory, manifest: Manifest) -> dict[str, Any]:
-    measure = "Average precision" if manifest.segmenter else "AUC"
+def _describe_history(history: RunHistory, manifest: Manifest) -> dict[str, Any]:
+    measure = "Average precision" if manifest.networks.segmenter else "AUC"
     searches = []
-    for kind in dict.fromkeys(trial.classifier for trial in story.trials):
-        trials = [t for t in story.trials if t.classifier == kind and t.score is not None]
+    for kind in dict.fromkeys(trial.classifier for trial in history.trials):
+        trials = [t for t in history.trials if t.classifier == kind and t.score is not None]
         if trials:
             searches.append(
                 {
@@ -152,11 +152,13 @@ def _history(story: RunStory, manifest: Manifest) -> dict[str, Any]:
                     "trials": trials,
                     "chart": plots.search(trials, measure),
                     "best": max(trials, key=lambda trial: trial.score or 0),
-                    "used": sum(member.kind == kind for member in manifest.members),
-                    "stopped": sum(t.classifier == kind and not t.error for t in story.trials)
+                    "used": sum(member.kind == kind for member in manifest.ensemble.members),
+                    "stopped": sum(t.classifier == kind and not t.error for t in history.trials)
                     - len(trials),
                 }
             )
     units = {"XGBoost": "Tree", "DBN": "Epoch"}
-    curves = {name: plots.training(c, units.get(name, "Step")) for name, c in story.curves.items()}
+    curves = {
+        name: plots.training(c, units.get(name, "Step")) for name, c in history.curves.items()
+    }
     return {"curves": curves, "searches": searches}

@@ -1,19 +1,30 @@
 """Scores a model on annotated images, with intervals and a row for each case."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
-from mitoray.data.samples import Dataset, Sample
+from mitoray.data.samples import Dataset, Field, Patch, Sample, View
+from mitoray.device import map_in_threads, split_chunks
 from mitoray.errors import UsageError
-from mitoray.evaluation.metrics import Outcome, Ranking, calibration_error, count_metrics, judge
+from mitoray.evaluation.metrics import (
+    Outcome,
+    Ranking,
+    calibration_error,
+    count_metrics,
+    match_outcome,
+)
 from mitoray.inference.bundle import Manifest
-from mitoray.inference.candidates import Candidates
+from mitoray.inference.candidates import Cells
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline
+from mitoray.io.images import Raster
 from mitoray.numerics import ratio
+from mitoray.progress import show_progress
 
 DRAWS = 1000
 CASES_FOR_INTERVALS = 5
@@ -37,7 +48,7 @@ Figure = Annotated[
 
 
 class Scores(BaseModel, frozen=True):
-    """`intervals` are 95% bootstrap intervals. A figure that does not apply is None."""
+    """Counts and metrics, with 95% bootstrap `intervals`. One that does not apply is None."""
 
     images: int
     tp: int
@@ -58,6 +69,8 @@ class CaseScores(Scores, frozen=True):
 
 
 class Evaluation(Scores, frozen=True):
+    """A model's scores on a data set, with a row for each case."""
+
     kind: Literal["fields", "patches"]
     average_precision: Figure
     auc: Figure = None
@@ -81,7 +94,7 @@ class Evaluation(Scores, frozen=True):
         return "balanced_accuracy", "recall", "specificity", "mcc", "auc"
 
 
-def by_case(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+def group_by_case(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     groups = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.sample.case].append(outcome)
@@ -91,24 +104,27 @@ def by_case(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
 def score_cases(outcomes: Sequence[Outcome], threshold: float) -> list[CaseScores]:
     return [
         CaseScores.model_validate(
-            {"case": case, **figures(group, threshold, list(range(len(group))), ranked=False)}
+            {
+                "case": case,
+                **compute_figures(group, threshold, list(range(len(group))), ranked=False),
+            }
         )
-        for case, group in by_case(outcomes).items()
+        for case, group in group_by_case(outcomes).items()
     ]
 
 
-def figures(
+def compute_figures(
     outcomes: Sequence[Outcome], threshold: float, units: Sequence[object], ranked: bool
 ) -> dict[str, object]:
-    """The fields of `Scores`. Images of one unit are resampled together."""
-    patches = outcomes[0].sample.is_patch
+    """Returns the fields of `Scores`. Images of one unit are resampled together."""
+    patches = isinstance(outcomes[0].sample, Patch)
     measures = PATCH_MEASURES if patches else FIELD_MEASURES
-    counts = np.array([outcome.counts(threshold) for outcome in outcomes])
+    counts = np.array([outcome.count(threshold) for outcome in outcomes])
     weights = _bootstrap(units)
     at_threshold = count_metrics(*(weights @ counts).T)
     drawn = {name: at_threshold[name] for name in measures}
     if ranked:
-        drawn |= _ranked(Ranking(outcomes), weights, with_auc=patches)
+        drawn |= _rank(Ranking(outcomes), weights, with_auc=patches)
     tp, fn, fp, tn = counts.sum(axis=0).tolist()
     intervals = {
         name: np.nanquantile(values[1:], (0.025, 0.975)).tolist()
@@ -121,14 +137,14 @@ def figures(
 
 
 def _bootstrap(units: Sequence[object]) -> np.ndarray:
-    """How often each image counts: once in the first row, and as drawn in the others."""
+    """Returns how often each image counts: once in the first row, and as drawn in the others."""
     names, unit_of = np.unique(np.array(units), return_inverse=True)
     chances = np.full(len(names), 1 / len(names))
     drawn = np.random.default_rng(0).multinomial(len(names), chances, DRAWS)
     return np.vstack([np.ones(len(units)), drawn[:, unit_of]])
 
 
-def _ranked(ranking: Ranking, weights: np.ndarray, with_auc: bool) -> dict[str, np.ndarray]:
+def _rank(ranking: Ranking, weights: np.ndarray, with_auc: bool) -> dict[str, np.ndarray]:
     measures = {"average_precision": ranking.average_precision}
     if with_auc:
         measures["auc"] = ranking.auc
@@ -139,8 +155,8 @@ def _ranked(ranking: Ranking, weights: np.ndarray, with_auc: bool) -> dict[str, 
     return dict(zip(measures, np.array(rows).T, strict=True))
 
 
-Answer = tuple[Sample, Candidates, np.ndarray]
-"""An image, its candidates and their probabilities."""
+Prediction = tuple[Sample, Cells]
+"""An image and its scored cells."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +173,7 @@ def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> N
             f"{place}: its positive labels ({', '.join(data.positive)}) are not the model's"
             f" ({', '.join(positive)}). Set 'positive' and 'negative' in its dataset.yaml."
         )
-    if data.fields and len(data.fields) < len(data.samples):
+    if data.fields and data.patches:
         raise UsageError("Fields and patches have different scores. Evaluate them separately.")
     if data.fields and not detects:
         raise UsageError(
@@ -171,35 +187,57 @@ def seen_in_training(samples: Sequence[Sample], manifest: Manifest) -> int:
     return sum(sample.digest in images or sample.case in cases for sample in samples)
 
 
-def assess(answers: Iterable[Answer], manifest: Manifest) -> Assessment:
+def predict(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Prediction]:
+    """Takes fields, or else patches, through the pipeline."""
+
+    def predict_fields(group: list[Sample]) -> list[Prediction]:
+        return [(field, pipeline.scan(Raster.of(View(field).read())).cells) for field in group]
+
+    def predict_patches(group: list[Sample]) -> list[Prediction]:
+        cells = pipeline.judge(
+            pipeline.extractor.propose_centres([patch.read() for patch in group])
+        )
+        return list(zip(group, cells.split([1] * len(group)), strict=True))
+
+    is_patches = isinstance(samples[0], Patch)
+    job, size = (predict_patches, PATCHES_AT_ONCE) if is_patches else (predict_fields, 1)
+    groups = map_in_threads(job, split_chunks(samples, size), pipeline.device)
+    return iter(show_progress("Searching", len(samples), chain.from_iterable(groups)))
+
+
+def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
+    """Scores predictions on fields, or on patches, at the model's threshold."""
     outcomes, alone = [], []
-    for sample, candidates, chances in answers:
-        outcomes.append(judge(sample, candidates.points_um, chances))
-        alone.append(judge(sample, candidates.points_um, candidates.logits))
+    for sample, cells in predictions:
+        outcomes.append(match_outcome(sample, cells.points_um, cells.probabilities))
+        if isinstance(sample, Field):
+            alone.append(match_outcome(sample, cells.points_um, cells.logits["segmenter"]))
     samples = [outcome.sample for outcome in outcomes]
     cases = [sample.case for sample in samples]
     by_cases = len(set(cases)) >= CASES_FOR_INTERVALS
-    threshold = manifest.decision.threshold
-    values = figures(outcomes, threshold, cases if by_cases else range(len(cases)), ranked=True)
-    if manifest.segmenter and not samples[0].is_patch:
-        values |= _segmenter_alone(alone, manifest.segmenter.alone_logit)
+    threshold = manifest.threshold
+    values = compute_figures(
+        outcomes, threshold, cases if by_cases else range(len(cases)), ranked=True
+    )
+    if alone and manifest.segmenter_threshold is not None:
+        values |= _score_segmenter(alone, manifest.segmenter_threshold)
     seen = seen_in_training(samples, manifest)
     values |= {
-        "kind": "patches" if samples[0].is_patch else "fields",
+        "kind": "fields" if alone else "patches",
         "threshold": threshold,
         "calibration_error": calibration_error(outcomes),
         "resampled": "cases" if by_cases else "images",
         "cases": score_cases(outcomes, threshold),
         "model": manifest.model_id,
         "seen_in_training": seen,
-        "notes": _notes(samples, seen, manifest),
+        "notes": _list_notes(samples, seen, manifest),
     }
     return Assessment(Evaluation.model_validate(values), outcomes)
 
 
-def _segmenter_alone(outcomes: list[Outcome], threshold: float) -> dict[str, object]:
+def _score_segmenter(outcomes: list[Outcome], threshold: float) -> dict[str, object]:
     ranking = Ranking(outcomes)
-    counts = np.sum([outcome.counts(threshold) for outcome in outcomes], axis=0)
+    counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0)
     return {
         "candidate_recall": float(ratio(ranking.tp.max(initial=0), ranking.positives)),
         "segmenter_f1": float(count_metrics(*counts)["f1"]),
@@ -207,7 +245,7 @@ def _segmenter_alone(outcomes: list[Outcome], threshold: float) -> dict[str, obj
     }
 
 
-def _notes(samples: list[Sample], seen: int, manifest: Manifest) -> list[str]:
+def _list_notes(samples: list[Sample], seen: int, manifest: Manifest) -> list[str]:
     notes = []
     if seen:
         notes.append(

@@ -4,128 +4,171 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from mitoray.classifiers.kinds import MemberKind, Parameters
 from mitoray.errors import MitorayError, UsageError
-from mitoray.inference.familiarity import Home
-from mitoray.models.config import (
-    BackboneConfig,
+from mitoray.inference.familiarity import FamiliarityLimits, Reference
+from mitoray.networks.config import (
     Columns,
     FileName,
-    NetworkFiles,
-    SecondStageConfig,
-    SegmenterConfig,
+    StoredBackbone,
+    StoredSecondStage,
+    StoredSegmenter,
 )
 from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path, write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+MANIFEST = "manifest.json"
 
 
-class SegmenterPart(BaseModel, frozen=True):
-    shape: SegmenterConfig
-    files: NetworkFiles
-    candidate_logit: float
-    alone_logit: float  # its own threshold, for the comparison without a classifier
-    weight: float
+class Networks(BaseModel, frozen=True):
+    """A model's networks. One that was trained on patches alone has no segmenter."""
+
+    segmenter: StoredSegmenter | None = None
+    referee: StoredSecondStage | None = None
+    backbone: StoredBackbone | None = None
+
+    @property
+    def files(self) -> list[str]:
+        stored = (network for _, network in self if network)
+        return [name for network in stored for name in (network.onnx, network.safetensors)]
 
 
-class RefereePart(BaseModel, frozen=True):
-    shape: SecondStageConfig
-    files: NetworkFiles
-    weight: float
+class InferenceSettings(BaseModel, frozen=True):
+    """The numbers between pixels and features. A bundle stores them all, defaults included."""
 
-
-class BackbonePart(BaseModel, frozen=True):
-    shape: BackboneConfig
-    files: NetworkFiles
+    tissue_cell_um: float = 8.0  # the side of a cell of the tissue mask
+    glass: int = 215  # tissue has less green than this,
+    stain_margin: int = 4  # and more red or blue than green by over this
+    faintest_glass: int = 232  # a tile with no less green than this in the overview is not read
+    nucleus_red: int = 205  # haematoxylin absorbs red: what has more, over 2 µm, is no chromatin
+    tile_px: int = 1056  # a multiple of every segmenter's grid
+    seam_um: float = 2.0  # how far past its core a tile keeps peaks, so that none is lost
+    candidate_logit: float = -9.0  # the segmenter's peaks above this are the candidates
+    spacing_um: float = 6.0  # the least distance between two candidates
+    centre_reach_um: float = 4.0  # how far from a patch's centre its segmenter logit is sought
+    second_stage_cells: int = 4  # the side of the central square that the second stage averages
+    rejected_logit: float = -2.0  # at or below this, the second stage spares the backbone,
+    rejected_score: float = -6.0  # and this stands for the members' score
 
 
 class Member(BaseModel, frozen=True):
-    """It sees `columns` of the features, and has `share` in the members' weighted mean."""
+    """A fitted classifier, which sees `columns` of the features."""
 
     kind: MemberKind
     file: FileName
     parameters: Parameters
     columns: Columns = ()
-    share: float = 1.0
+    weight: float = 1.0
 
 
-class Decision(BaseModel, frozen=True):
-    """probability = sigmoid(slope * score + intercept); positive from `threshold` upward."""
+class Ensemble(BaseModel, frozen=True):
+    """Gives the probability of one class against the rest: sigmoid(slope * score + intercept).
 
-    slope: float
-    intercept: float
-    threshold: float
+    The score is the weighted sum of the members' logits and of the named networks' own.
+    """
+
+    members: list[Member]
+    network_weights: dict[str, float] = {}
+    slope: float = 1.0
+    intercept: float = 0.0
+
+
+class Head(BaseModel, frozen=True):
+    """A further labelling of the candidates, with its cross-validated score if it has one.
+
+    Each class has an ensemble, but of two classes only the second.
+    """
+
+    classes: tuple[str, ...]
+    ensembles: list[Ensemble]
+    balanced_accuracy: float | None = None
 
 
 class Origin(BaseModel, frozen=True):
-    """What the model has seen, and how it was chosen."""
+    """What the model has seen, and how it was chosen. Nothing here changes a result."""
 
     cases: list[str]
     images: list[str]
     synthetic: bool
     recipe: str
-    study: str
-    search_score: float | None
     versions: dict[str, str]
+    search_score: float | None = None
 
 
 class Manifest(BaseModel, frozen=True):
+    """Everything about a model but its weights.
+
+    `ensemble` and `threshold` decide what is `positive`. `segmenter_threshold` is the logit at
+    which the segmenter would decide alone, for comparison.
+    """
+
     format: Literal["mitoray-bundle"] = "mitoray-bundle"
     format_version: int = FORMAT_VERSION
     positive: tuple[str, ...]
-    segmenter: SegmenterPart | None
-    referee: RefereePart | None = None
-    backbone: BackbonePart
-    members: list[Member]
-    decision: Decision
+    networks: Networks
+    inference: InferenceSettings = InferenceSettings()
+    ensemble: Ensemble
+    threshold: float
+    segmenter_threshold: float | None = None
+    heads: dict[str, Head] = {}
+    references: list[Reference] = []
+    familiarity: FamiliarityLimits = FamiliarityLimits()
     origin: Origin
-    homes: list[Home] = []
+
+    @property
+    def members(self) -> list[Member]:
+        """The members of every ensemble."""
+        ensembles = [self.ensemble, *(e for head in self.heads.values() for e in head.ensembles)]
+        return [member for ensemble in ensembles for member in ensemble.members]
 
     @property
     def files(self) -> list[str]:
-        networks = [part.files for part in (self.segmenter, self.referee, self.backbone) if part]
-        names = [name for files in networks for name in (files.onnx, files.safetensors)]
-        return names + [member.file for member in self.members]
+        return self.networks.files + [member.file for member in self.members]
+
+    @property
+    def classifier_kinds(self) -> list[str]:
+        return list(dict.fromkeys(member.kind for member in self.ensemble.members))
 
     @property
     def model_id(self) -> str:
-        return compute_key(self.files, self.decision.model_dump())[:12]
+        """A hash of every number and file that a result depends on."""
+        return compute_key(self.model_dump(mode="json", exclude={"origin", "format_version"}))[:12]
 
 
-MANIFEST = "manifest.json"
-
-
-def file_name(role: str, content: bytes, suffix: str) -> str:
+def name_file(role: str, content: bytes, suffix: str) -> str:
+    """Names a bundle's file after its content."""
     return f"{role}-{digest_bytes(content)}{suffix}"
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A manifest with its files, which are in `folder` or else in `contents`."""
+
     folder: Path
     manifest: Manifest
     contents: Mapping[str, bytes] | None = None
 
     def in_memory(self) -> "Bundle":
-        """With all its files, for a node that does not see its folder."""
+        """Returns the bundle with all its files read, for a node that does not see its folder."""
         return replace(self, contents={name: self.read(name) for name in self.manifest.files})
 
     def read(self, name: str) -> bytes:
-        """The content of one of the bundle's files, checked against its name."""
+        """Returns the content of one of the bundle's files, checked against its name."""
         if self.contents is not None:
             return self.contents[name]
         path = self.folder / name
         content = path.read_bytes() if path.is_file() else b""
-        if file_name(name.partition("-")[0], content, path.suffix) != name:
+        if name_file(name.partition("-")[0], content, path.suffix) != name:
             raise MitorayError(f"{path}: is missing or damaged. Copy the whole bundle again.")
         return content
 
 
 def open_bundle(model: str | Path) -> Bundle:
-    """`model` is a bundle, or a run folder with one."""
+    """Opens a bundle, or the bundle of a run folder."""
     place = reach_path(model)
     for folder in (place, place / "bundle"):
         if (folder / MANIFEST).is_file():
@@ -141,11 +184,37 @@ def _read_manifest(path: Path) -> Manifest:
         values = json.loads(path.read_bytes())
         if values["format_version"] > FORMAT_VERSION:
             raise MitorayError(f"{path}: was written by a newer mitoray. Upgrade mitoray.")
-        return Manifest.model_validate(values)
-    except (ValueError, KeyError, TypeError):
+        return Manifest.model_validate(migrate_manifest(values))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         raise MitorayError(
             f"{path}: is damaged, or no mitoray manifest. Copy the whole bundle again."
         ) from None
+
+
+def migrate_manifest(values: dict[str, Any]) -> dict[str, Any]:
+    """Converts a manifest of format 3, which scored with today's default `InferenceSettings`."""
+    if values["format_version"] == FORMAT_VERSION:
+        return values
+    parts = {name: values[name] for name in Networks.model_fields if values[name]}
+    total = sum(member["share"] for member in values["members"])
+    ensemble = values["decision"] | {
+        "members": [member | {"weight": member["share"] / total} for member in values["members"]],
+        "network_weights": {name: p["weight"] for name, p in parts.items() if "weight" in p},
+    }
+    segmenter = parts.get("segmenter", {})
+    return {
+        "positive": values["positive"],
+        "networks": {name: {"config": p["shape"], **p["files"]} for name, p in parts.items()},
+        "inference": {"candidate_logit": segmenter["candidate_logit"]} if segmenter else {},
+        "ensemble": ensemble,
+        "threshold": values["decision"]["threshold"],
+        "segmenter_threshold": segmenter.get("alone_logit"),
+        "references": [
+            home | {"stain": home["look"], "stain_spread": home["look_spread"]}
+            for home in values["homes"]
+        ],
+        "origin": values["origin"],
+    }
 
 
 def write_bundle(folder: Path, manifest: Manifest, contents: Mapping[str, bytes]) -> Bundle:
@@ -156,7 +225,7 @@ def write_bundle(folder: Path, manifest: Manifest, contents: Mapping[str, bytes]
 
 
 def copy_bundle(bundle: Bundle, folder: Path) -> None:
-    """As `write_bundle`, from a bundle on disk, whose files the copy shares where it can."""
+    """Copies a bundle as safely as `write_bundle` writes one, sharing its files where it can."""
     if (folder / MANIFEST).exists() and open_bundle(folder).manifest == bundle.manifest:
         return
     for name in bundle.manifest.files:

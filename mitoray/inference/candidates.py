@@ -1,182 +1,154 @@
-"""From pixels to candidates: the tissue mask, the segmenter's map, its peaks and their outlines."""
+"""From pixels to candidates: the segmenter's map, its peaks and their outlines."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
 
 from mitoray.geometry import as_points, plan_spans, suppress_non_maxima
+from mitoray.inference.bundle import InferenceSettings
 from mitoray.io.images import Image
-from mitoray.models.config import STRIDE_PX, SegmenterConfig
-from mitoray.models.engines import Runner
+from mitoray.networks.config import STRIDE_PX, PatchSize, SegmenterConfig
+from mitoray.networks.engines import Runner
 from mitoray.numerics import sigmoid
 
-CELL_UM = 8.0
-GLASS, FAINTEST_GLASS = 215, 232
-NUCLEUS_RED = 205
-"""Haematoxylin absorbs red. Nothing with more red than this, over 2 µm, is chromatin."""
-
-
-def is_tissue(pixels: np.ndarray, glass: int = GLASS) -> np.ndarray:
-    """For pixels of several micrometres. Both stains absorb green most."""
-    red, green, blue = cv2.split(pixels)
-    return np.asarray((green < glass) & (cv2.subtract(cv2.max(red, blue), green) > 4))
-
-
-def tissue_of(image: Image) -> np.ndarray:
-    return is_tissue(image.at(CELL_UM).pixels)
-
-
-def nuclei_box(pixels: np.ndarray, step: int) -> tuple[int, int, int, int] | None:
-    """Left, top, right and bottom of all that could be a nucleus, in cells of `step` pixels."""
-    size = pixels.shape[1] // step, pixels.shape[0] // step
-    red = cv2.resize(cv2.extractChannel(pixels, 0), size, interpolation=cv2.INTER_AREA)
-    x, y, width, height = cv2.boundingRect(cv2.inRange(red, 0, NUCLEUS_RED))
-    return (x, y, x + width, y + height) if width else None
-
-
-SPACING_UM = 6.0
-LOWEST_LOGIT = -9.0
 EMPTY_LOGIT = -20.0
-TILE_PX = 1056  # a multiple of every segmenter's grid
+"""Stands in the map where the segmenter was not run."""
+
+RAYS = np.exp(2j * np.pi * np.arange(16) / 16)
+STEPS_UM = np.arange(1.5, 10.1, 0.5)
+_UNSET: Any = None
 
 
 @dataclass(frozen=True)
-class Candidates:
+class Cells:
+    """Candidates on their way through the pipeline. Every array has a row for each.
+
+    Proposing them sets `outlines_um`, `patches` and the segmenter's `logits`. Embedding trades the
+    patches for `features` and the second stage's logits. Scoring trades the features for
+    `probabilities`, those of the further `heads`, and `offsets` from the training data.
+    """
+
     points_um: np.ndarray
-    logits: np.ndarray
+    logits: dict[str, np.ndarray] = field(default_factory=dict)
+    outlines_um: np.ndarray = _UNSET
+    patches: dict[PatchSize, np.ndarray] = field(default_factory=dict)
+    features: np.ndarray = _UNSET
+    probabilities: np.ndarray = _UNSET
+    heads: dict[str, np.ndarray] = field(default_factory=dict)
+    offsets: np.ndarray = _UNSET
 
     def __len__(self) -> int:
-        return len(self.logits)
+        return len(self.points_um)
 
-    def __getitem__(self, which: np.ndarray) -> "Candidates":
-        return Candidates(self.points_um[which], self.logits[which])
+    def __getitem__(self, rows: np.ndarray | slice) -> "Cells":
+        return Cells(**_combine([vars(self)], lambda arrays: arrays[0][rows]))
+
+    @classmethod
+    def join(cls, parts: Sequence["Cells"]) -> "Cells":
+        filled = [part for part in parts if len(part)] or parts[:1]
+        if len(filled) == 1:
+            return filled[0]
+        return cls(**_combine(list(map(vars, filled)), np.concatenate))
+
+    def split(self, sizes: Sequence[int]) -> list["Cells"]:
+        """Undoes `join`, for parts of these sizes."""
+        return [self[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+
+
+def _combine(values: Sequence[Any], function: Callable[[Any], np.ndarray]) -> Any:
+    """Applies `function` to the arrays that lie at the same place in nested dictionaries."""
+    if isinstance(values[0], dict):
+        return {key: _combine([value[key] for value in values], function) for key in values[0]}
+    return None if values[0] is None else function(values)
 
 
 @dataclass(frozen=True)
 class Segmenter:
+    """A segmenter's network, applied to images of any size."""
+
     run: Runner
-    shape: SegmenterConfig
+    config: SegmenterConfig
+    settings: InferenceSettings = field(default_factory=InferenceSettings)
     device: str = "cpu"
 
-    def logit_map(self, image: Image) -> np.ndarray:
-        """One logit for each cell of `STRIDE_PX` pixels at the segmenter's resolution.
+    def map_logits(self, image: Image) -> np.ndarray:
+        """Returns one logit for each cell of `STRIDE_PX` pixels at the segmenter's resolution.
 
         Only what lies around possible nuclei is scored. A CPU runs the network on that alone; a GPU
         runs it on all, since each new shape would cost it more than the glass does.
         """
-        pixels = image.at(self.shape.mpp).pixels
+        pixels = image.at(self.config.mpp).pixels
         height, width = pixels.shape[:2]
-        grid = self.shape.grid_px
+        grid, margin = self.config.grid_px, self.config.margin_px
         pixels = cv2.copyMakeBorder(pixels, 0, -height % grid, 0, -width % grid, cv2.BORDER_REFLECT)
         logits = np.full(np.array(pixels.shape[:2]) // STRIDE_PX, EMPTY_LOGIT, np.float32)
-        if box := nuclei_box(pixels, STRIDE_PX):
-            margin, edges = self.shape.margin_px, np.array(box) * STRIDE_PX
-            left, top = np.maximum(0, edges[:2] // grid * grid - margin)
-            right, bottom = -(-edges[2:] // grid) * grid + margin
-            cells = np.s_[
-                top // STRIDE_PX : bottom // STRIDE_PX, left // STRIDE_PX : right // STRIDE_PX
-            ]
+        red = cv2.extractChannel(pixels, 0)
+        red = cv2.resize(red, logits.shape[::-1], interpolation=cv2.INTER_AREA)
+        nuclei = cv2.boundingRect(cv2.inRange(red, 0, self.settings.nucleus_red))
+        corner, size = np.reshape(nuclei, (2, 2)) * STRIDE_PX
+        if size.any():
+            left, top = np.maximum(0, corner // grid * grid - margin)
+            right, bottom = -(-(corner + size) // grid) * grid + margin
+            rows = slice(top // STRIDE_PX, bottom // STRIDE_PX)
+            columns = slice(left // STRIDE_PX, right // STRIDE_PX)
             if self.device == "cpu":
-                logits[cells] = self._tiled(pixels[top:bottom, left:right])
+                logits[rows, columns] = self._run_tiled(pixels[top:bottom, left:right])
             else:
-                logits[cells] = self._tiled(pixels)[cells]
+                logits[rows, columns] = self._run_tiled(pixels)[rows, columns]
         return logits[: -(-height // STRIDE_PX), : -(-width // STRIDE_PX)]
 
-    def _tiled(self, pixels: np.ndarray) -> np.ndarray:
+    def score_centres(self, patches: Sequence[Image]) -> np.ndarray:
+        """Returns the highest logit on the cell in the middle of each patch."""
+        logits = self.run(np.stack([patch.centre(*self.config.patch_size) for patch in patches]))
+        middle = logits.shape[1] // 2
+        reach = max(1, round(self.settings.centre_reach_um / self.config.cell_um))
+        centre = slice(middle - reach, middle + reach)
+        return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
+
+    def _run_tiled(self, pixels: np.ndarray) -> np.ndarray:
         logits = np.empty(np.array(pixels.shape[:2]) // STRIDE_PX, np.float32)
-        for rows in plan_spans(pixels.shape[0], TILE_PX, self.shape.margin_px):
-            for columns in plan_spans(pixels.shape[1], TILE_PX, self.shape.margin_px):
+        sizes = self.settings.tile_px, self.config.margin_px
+        for rows in plan_spans(pixels.shape[0], *sizes):
+            for columns in plan_spans(pixels.shape[1], *sizes):
                 tile = self.run(pixels[None, rows.read, columns.read])[0]
                 core = tile[rows.core_in_tile(STRIDE_PX), columns.core_in_tile(STRIDE_PX)]
                 logits[rows.core(STRIDE_PX), columns.core(STRIDE_PX)] = core
         return logits
 
-    def candidates(self, image: Image, cut: float) -> Candidates:
-        return self.peaks_of(self.logit_map(image), image, cut)
 
-    def peaks_of(self, logits: np.ndarray, image: Image, cut: float) -> Candidates:
-        found = peaks(logits, self.shape.cell_um, cut)
-        return Candidates(np.minimum(found.points_um, image.size_um), found.logits)
-
-    def centre_logits(self, patches: Sequence[Image]) -> np.ndarray:
-        """The highest logit on the cell in the middle of each patch."""
-        shape = self.shape
-        logits = self.run(np.stack([patch.centre(shape.crop_px, shape.mpp) for patch in patches]))
-        middle, reach = logits.shape[1] // 2, max(1, round(4 / shape.cell_um))
-        centre = slice(middle - reach, middle + reach)
-        return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
-
-
-def peaks(logits: np.ndarray, cell_um: float, cut: float) -> Candidates:
-    """Local maxima above `cut`, strongest first, each placed at its centre of mass."""
+def find_peaks(
+    logits: np.ndarray, cell_um: float, threshold: float, spacing_um: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the centres of mass and the heights of the local maxima above `threshold`."""
     logits = np.ascontiguousarray(logits)
     highest = cv2.dilate(logits, np.ones((3, 3), np.uint8))
-    rows, columns = np.nonzero((logits == highest) & (logits > cut))
+    rows, columns = np.nonzero((logits == highest) & (logits > threshold))
     padded = np.pad(logits, 2, constant_values=-50)
     around = np.lib.stride_tricks.sliding_window_view(padded, (5, 5))[rows, columns]
     mass = sigmoid(around.astype(np.float64))
     steps = np.arange(-2, 3)
     shift = np.column_stack([mass.sum(axis=1) @ steps, mass.sum(axis=2) @ steps])
     cells = np.column_stack([columns, rows]) + 0.5 + shift / mass.sum(axis=(1, 2))[:, None]
-    found = Candidates(as_points(cells * cell_um), logits[rows, columns])
-    return found[suppress_non_maxima(found.points_um, found.logits, SPACING_UM)]
+    points_um, heights = as_points(cells * cell_um), logits[rows, columns]
+    kept = suppress_non_maxima(points_um, heights, spacing_um)
+    return points_um[kept], heights[kept]
 
 
-RAYS = np.exp(2j * np.pi * np.arange(16) / 16)
-STEPS_UM = np.arange(1.5, 10.1, 0.5)
-
-
-def radii_um(logits: np.ndarray, cell_um: float, found: Candidates) -> np.ndarray:
-    """Shape (n, rays): where the probability has fallen to half of the peak's."""
-    if not len(found):
-        return np.empty((0, len(RAYS)), np.float32)
-    centres = found.points_um @ np.array([1, 1j])
+def trace_outlines(
+    logits: np.ndarray, cell_um: float, points_um: np.ndarray, heights: np.ndarray
+) -> np.ndarray:
+    """Returns where each peak's probability falls to half on each ray, shape (n, rays, 2)."""
+    if not len(points_um):
+        return np.empty((0, len(RAYS), 2))
+    centres = points_um @ np.array([1, 1j])
     cells = (centres[:, None] + np.outer(RAYS, STEPS_UM).ravel()) / cell_um - (0.5 + 0.5j)
     places = cells.real.astype(np.float32), cells.imag.astype(np.float32)
     along = cv2.remap(logits, *places, cv2.INTER_LINEAR, borderValue=-50)
-    outside = sigmoid(along) < sigmoid(found.logits)[:, None] / 2
-    outside = outside.reshape(len(found), len(RAYS), len(STEPS_UM))
+    outside = sigmoid(along) < sigmoid(heights)[:, None] / 2
+    outside = outside.reshape(len(points_um), len(RAYS), len(STEPS_UM))
     outside[..., -1] = True
-    return STEPS_UM[outside.argmax(axis=2)].astype(np.float32)
-
-
-def rings_um(points_um: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """Shape (n, rays, 2)."""
-    return np.asarray(points_um[:, None] + radii[..., None] * np.c_[RAYS.real, RAYS.imag])
-
-
-@dataclass(frozen=True)
-class Cells:
-    """A row for each. The classifier trades `patches` for `chances` and `offsets`."""
-
-    points_um: np.ndarray
-    logits: np.ndarray
-    radii_um: np.ndarray
-    patches: np.ndarray
-    chances: np.ndarray
-    offsets: np.ndarray
-
-    @classmethod
-    def of(cls, found: Candidates, radii_um: np.ndarray, patches: np.ndarray) -> "Cells":
-        unknown = np.full(len(found), np.nan)
-        return cls(found.points_um, found.logits, radii_um, patches, unknown, unknown)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Cells"]) -> "Cells":
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, columns))
-
-    def __len__(self) -> int:
-        return len(self.logits)
-
-    def __getitem__(self, which: np.ndarray | slice) -> "Cells":
-        return Cells(*(column[which] for column in vars(self).values()))
-
-    @property
-    def candidates(self) -> Candidates:
-        return Candidates(self.points_um, self.logits)
-
-    def judged(self, chances: np.ndarray, offsets: np.ndarray) -> "Cells":
-        return replace(self, patches=np.empty((len(self), 0)), chances=chances, offsets=offsets)
+    radii_um = STEPS_UM[outside.argmax(axis=2)]
+    return np.asarray(points_um[:, None] + radii_um[..., None] * np.c_[RAYS.real, RAYS.imag])

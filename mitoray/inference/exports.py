@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.inference.results import Detections, Findings, Point
+from mitoray.inference.results import Detection, Detections, Findings, Point
 from mitoray.io.folders import OVERVIEW_SUFFIX
 from mitoray.io.json_formats import collection, feature, polygon
 
@@ -89,7 +89,7 @@ def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
     result = findings.result
     values = {"image": image, **result.model_dump(exclude={"detections"})}
     contents = (
-        as_csv(result).encode(),
+        as_csv(result),
         json.dumps(as_geojson(result)).encode(),
         findings.overview,
         json.dumps(as_midog(result, findings.rejected)).encode(),
@@ -100,10 +100,15 @@ def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
     }
 
 
-def as_csv(result: Detections) -> str:
-    return "x,y,probability\n" + "".join(
-        f"{d.x},{d.y},{d.probability}\n" for d in result.detections
-    )
+def as_csv(result: Detections) -> bytes:
+    rows = [{"x": d.x, "y": d.y} | _list_measurements(d) for d in result.detections]
+    header = list(max(rows, key=len, default=("x", "y", "probability")))
+    return _as_csv([header, *([str(row.get(name, "")) for name in header] for row in rows)])
+
+
+def _list_measurements(found: Detection) -> dict[str, float]:
+    heads = {f"{head}.{c}": p for head, classes in found.heads.items() for c, p in classes.items()}
+    return {"probability": found.probability} | heads
 
 
 def as_geojson(result: Detections) -> dict[str, Any]:
@@ -113,7 +118,7 @@ def as_geojson(result: Detections) -> dict[str, Any]:
             polygon(np.subtract(found.outline, result.origin)),
             "mitosis",
             GREEN,
-            measurements={"probability": found.probability},
+            measurements=_list_measurements(found),
         )
         for found in result.detections
     ]

@@ -1,4 +1,4 @@
-"""What a model's training data looked like, and how far an image lies outside it."""
+"""Statistics of a model's training data, and warnings for an image that lies far from them."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,99 +11,107 @@ from mitoray.classifiers.linear import signed_sqrt
 from mitoray.data.transforms import DENSITY
 from mitoray.io.images import Image
 
+LEAST_STAIN_SPREAD = np.array([0.25, 0.08, 0.06])
+"""How much the stain varies between one lab's cases. A few training cases would understate it."""
 
-def look_of(image: Image, tissue: np.ndarray) -> np.ndarray:
-    """Its darkness and its red and blue hues, as logarithms; zeros if there is no tissue.
+SMALLEST_UM = 32
+"""A smaller image is mostly one cell, whose colour says little of the stain."""
 
-    `tissue` is a coarser mask of the image.
-    """
-    if min(image.size_um) < 32 or not tissue.any():
-        return np.zeros(3)
-    density = cv2.LUT(image.at(1.0).pixels, DENSITY)
-    mask = cv2.resize(tissue.view(np.uint8), density.shape[1::-1], interpolation=cv2.INTER_NEAREST)
-    red, green, blue = np.array(cv2.mean(density, mask)[:3]) + 1e-4
-    return np.log([green, red / green, blue / green])
-
-
-LEAST_SPREAD = np.array([0.25, 0.08, 0.06])
-"""Of a look between one lab's cases. A few training cases would understate it."""
-
-NEAR_LOOK, FAR_LOOK = 2.5, 4.0
-FOREIGN_SCORE = 1.0
-"""How much lower other labs' mitoses score, at the median, than unseen ones of the model's own."""
-
-SKETCH = 128
-FAR_CELLS, FEWEST_CELLS = 0.2, 8
-"""A field of the training data stays under 0.15; at twice or half its resolution it passes that."""
-
+SKETCH_WIDTH = 128
 _REMEDY = (
     "The count may be wrong. Check the resolution; if that is right, annotate some such fields and"
     " run 'mitoray calibrate'."
 )
 
 
-class Home(BaseModel, frozen=True):
-    """One lab's data. `look` is missing where a run's cache holds none."""
+class FamiliarityLimits(BaseModel, frozen=True):
+    """How far from every reference an image may lie."""
 
-    look: list[float] | None
-    look_spread: list[float] | None
+    stain: float = 4.0  # in spreads
+    features: float = 0.2  # a training field stays under 0.15; at twice its scale, it passes this
+    fewest_cells: int = 8  # the features of fewer candidates are not checked
+
+
+class Reference(BaseModel, frozen=True):
+    """The mean and the spread of one source's stain, if it could be measured, and features."""
+
+    stain: list[float] | None
+    stain_spread: list[float] | None
     features: list[float]
     features_spread: list[float]
 
-    @classmethod
-    def of(cls, looks: Sequence[np.ndarray], features: np.ndarray) -> "Home":
-        seen, rows = np.array([look for look in looks if look.any()]), signed_sqrt(features)
-        spread = np.maximum(rows.std(axis=0), 0.2 * rows.std(axis=0).mean() + 1e-4)
-        return cls(
-            look=_short(seen.mean(axis=0)) if len(seen) else None,
-            look_spread=_short(np.maximum(seen.std(axis=0), LEAST_SPREAD)) if len(seen) else None,
-            features=_short(rows.mean(axis=0)),
-            features_spread=_short(spread),
-        )
 
-    def gaps(self, look: np.ndarray | None) -> np.ndarray:
-        """In spreads."""
-        if look is None or not look.any() or self.look is None:
-            return np.zeros(3)
-        return np.asarray(np.abs(look - self.look) / self.look_spread)
+def measure_stain(image: Image, tissue: np.ndarray) -> np.ndarray | None:
+    """Returns the logarithms of the tissue's darkness and of its red and blue hues, if it can.
+
+    `tissue` is a coarser mask of the image.
+    """
+    if min(image.size_um) < SMALLEST_UM or not tissue.any():
+        return None
+    density = cv2.LUT(image.at(1.0).pixels, DENSITY)
+    mask = cv2.resize(tissue.view(np.uint8), density.shape[1::-1], interpolation=cv2.INTER_NEAREST)
+    red, green, blue = np.array(cv2.mean(density, mask)[:3]) + 1e-4
+    return np.log([green, red / green, blue / green])
 
 
-def _short(values: np.ndarray) -> list[float]:
+def fit_reference(stains: Sequence[np.ndarray | None], features: np.ndarray) -> Reference:
+    """Summarises images' stains and their candidates' features."""
+    measured = np.array([stain for stain in stains if stain is not None])
+    stain = stain_spread = None
+    if len(measured):
+        stain = _shorten(measured.mean(axis=0))
+        stain_spread = _shorten(np.maximum(measured.std(axis=0), LEAST_STAIN_SPREAD))
+    rows = signed_sqrt(features)
+    spread = rows.std(axis=0)
+    return Reference(
+        stain=stain,
+        stain_spread=stain_spread,
+        features=_shorten(rows.mean(axis=0)),
+        features_spread=_shorten(np.maximum(spread, 0.2 * spread.mean() + 1e-4)),
+    )
+
+
+def _shorten(values: np.ndarray) -> list[float]:
     return [float(f"{value:.4g}") for value in values]
 
 
-def allowance(homes: Sequence[Home], look: np.ndarray | None) -> float:
-    """What is added to the scores of an image whose hues show it to be from another lab."""
-    gap = min((np.hypot(*home.gaps(look)[1:]) for home in homes), default=0)
-    return float(np.interp(gap, (NEAR_LOOK, FAR_LOOK), (0, FOREIGN_SCORE)))
+def sketch_offsets(references: Sequence[Reference], features: np.ndarray) -> np.ndarray:
+    """Returns each row's offset from each reference's mean, in its spreads.
 
-
-def offsets(homes: Sequence[Home], features: np.ndarray) -> np.ndarray:
-    """Shape (rows, homes, SKETCH): each row's way from each home's mean, in its spreads.
-
-    A random projection keeps their lengths, and a slide's worth of them small.
+    The shape is (rows, references, SKETCH_WIDTH). A random projection keeps the offsets' lengths,
+    and a slide's worth of them small.
     """
-    result, rows = np.empty((len(features), len(homes), SKETCH), np.float32), signed_sqrt(features)
-    for index, home in enumerate(homes if len(features) else ()):
-        mean, spread = np.array([home.features, home.features_spread], np.float32)
-        result[:, index] = np.einsum("rc,cs", (rows - mean) / spread, _projection(len(mean)))
-    return result
+    offsets = np.empty((len(features), len(references), SKETCH_WIDTH), np.float32)
+    if len(features):
+        rows = signed_sqrt(features)
+        for index, reference in enumerate(references):
+            mean, spread = np.array([reference.features, reference.features_spread], np.float32)
+            offsets[:, index] = np.einsum("rc,cs", (rows - mean) / spread, _projection(len(mean)))
+    return offsets
 
 
 @cache
 def _projection(width: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((width, SKETCH), np.float32) / width**0.5
+    return np.random.default_rng(0).standard_normal((width, SKETCH_WIDTH), np.float32) / width**0.5
 
 
-def doubts(homes: Sequence[Home], look: np.ndarray | None, cells: np.ndarray) -> list[str]:
-    """Nothing, or one note that says what is unlike the training data. `cells` are offsets."""
-    cells = cells[np.isfinite(cells).all(axis=tuple(range(1, cells.ndim)))]
-    unlike, count = [], len(cells)
-    if homes and min(home.gaps(look).max() for home in homes) > FAR_LOOK:
-        unlike.append("its colours")
-    if homes and count >= FEWEST_CELLS:
+def list_warnings(
+    references: Sequence[Reference],
+    limits: FamiliarityLimits,
+    stain: np.ndarray | None,
+    offsets: np.ndarray,
+) -> list[str]:
+    """Returns one note that says how an image is unlike the training data, or none."""
+    unlike = []
+    stained = [reference for reference in references if reference.stain]
+    if stained and stain is not None:
+        gaps = (np.abs((stain - own.stain) / own.stain_spread).max() for own in stained)
+        if min(gaps) > limits.stain:
+            unlike.append("its colours")
+    offsets = offsets[np.isfinite(offsets).all(axis=(1, 2))]
+    if references and (count := len(offsets)) >= limits.fewest_cells:
         # The squared length of the mean offset, less the part that chance alone would give it.
-        products = np.square(cells.sum(axis=0)) - np.square(cells).sum(axis=0)
-        if products.mean(axis=1).min() / count / (count - 1) > FAR_CELLS + 0.5 / count:
+        products = np.square(offsets.sum(axis=0)) - np.square(offsets).sum(axis=0)
+        if products.mean(axis=1).min() / count / (count - 1) > limits.features + 0.5 / count:
             unlike.append("the size or texture of its cells")
     return [f"Far from the training data in {' and '.join(unlike)}. {_REMEDY}"] if unlike else []

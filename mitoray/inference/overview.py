@@ -9,7 +9,7 @@ from PIL import ImageDraw, ImageFont
 
 from mitoray.geometry import as_points
 from mitoray.inference.results import Detection, Detections
-from mitoray.inference.scanning import Chart
+from mitoray.inference.scanning import Thumbnail
 from mitoray.io.images import Raster
 
 WIDTH, GAP, HEAD = 1600, 24, 96
@@ -19,7 +19,7 @@ BLUR_UM = 300
 INK, SOFT, MARK = "#231c33", "#6b6580", "#00b36b"
 
 
-def draw_overview(raster: Raster, chart: Chart, result: Detections, name: str) -> bytes:
+def draw_overview(raster: Raster, thumbnail: Thumbnail, result: Detections, name: str) -> bytes:
     """Draws the overview, and returns it as a JPEG."""
     page = Pillow.new("RGB", (WIDTH, HEAD + MAP_SIZE[1] + 3 * GAP), "white")
     pen, spot = ImageDraw.Draw(page), result.hotspot
@@ -29,7 +29,7 @@ def draw_overview(raster: Raster, chart: Chart, result: Detections, name: str) -
         facts += f"   |   Nottingham mitotic score {result.mitotic_score}"
     _write(pen, (GAP, 16), name[:90], 28, INK)
     _write(pen, (GAP, 56), facts + "   |   for research only", 19, SOFT)
-    heat_map, peak = _heat_map(chart, result)
+    heat_map, peak = _heat_map(thumbnail, result)
     page.paste(heat_map, (GAP, HEAD))
     legend = f"Yellow to red: up to {peak:.0f} mitoses per sq mm. Green frame: the hotspot."
     warning = " Unlike the training data: see the notes." * result.unfamiliar
@@ -64,16 +64,18 @@ def _in_hotspot(result: Detections) -> list[Detection]:
     ]
 
 
-def _heat_map(chart: Chart, result: Detections) -> tuple[Pillow.Image, float]:
+def _heat_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, float]:
     """Draws the heat map. Also returns the density, per mm², that is drawn reddest."""
-    scale = float(np.min(np.divide(MAP_SIZE, chart.tissue.shape[::-1])))
-    width, height = np.maximum(1, np.multiply(chart.tissue.shape[::-1], scale)).astype(int).tolist()
+    scale = float(np.min(np.divide(MAP_SIZE, thumbnail.tissue.shape[::-1])))
+    width, height = (
+        np.maximum(1, np.multiply(thumbnail.tissue.shape[::-1], scale)).astype(int).tolist()
+    )
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
-    picture = cv2.resize(chart.picture, (width, height), interpolation=method)
-    pixel_um = float(np.diff(chart.bounds_um, axis=0).max() / max(width, height))
+    picture = cv2.resize(thumbnail.picture, (width, height), interpolation=method)
+    pixel_um = float(np.diff(thumbnail.bounds_um, axis=0).max() / max(width, height))
 
     def placed(points_px: object) -> np.ndarray:
-        return chart.in_pixels(as_points(points_px) * result.mpp) * scale
+        return thumbnail.in_pixels(as_points(points_px) * result.mpp) * scale
 
     dots = placed([(d.x, d.y) for d in result.detections])
     shrink = max(1, int(BLUR_UM / pixel_um / 6))

@@ -1,72 +1,43 @@
-"""The one path from an image to probabilities."""
+"""The one path from an image to probabilities: propose, embed, score.
 
-from collections.abc import Sequence
+`detect`, `evaluate`, `calibrate`, a run's held-out figure and the service all take it, and every
+number that it uses is in the bundle's manifest.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mitoray.classifiers.kinds import Scorer, load_scorer
 from mitoray.device import choose_device
-from mitoray.errors import UsageError
-from mitoray.inference import familiarity, results
-from mitoray.inference.bundle import (
-    BackbonePart,
-    Bundle,
-    Decision,
-    RefereePart,
-    SegmenterPart,
-    open_bundle,
-)
-from mitoray.inference.candidates import Candidates, Cells, Segmenter
-from mitoray.inference.extractor import REJECTED_LOGIT, Embedder, Referee
+from mitoray.inference import results
+from mitoray.inference.bundle import Bundle, Ensemble, Head, InferenceSettings, open_bundle
+from mitoray.inference.candidates import Cells
+from mitoray.inference.extractor import Extractor, find_accepted
+from mitoray.inference.familiarity import list_warnings, sketch_offsets
 from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Segmentation
-from mitoray.inference.scanning import Survey, Surveyor
+from mitoray.inference.scanning import Scan
 from mitoray.io.images import Image, Raster, check_patch_size
 from mitoray.io.reading import FIELD, ImageSource, name_of, open_raster
-from mitoray.models.config import select_columns
-from mitoray.models.engines import Runner, open_network
+from mitoray.networks.config import select_columns
 from mitoray.numerics import sigmoid
 from mitoray.storage import reach_path
 
-REJECTED_BY_MEMBERS = -6.0
-"""Stands for the members' logit where the referee spares them the work."""
-
-
-def fused(
-    logits: Sequence[np.ndarray],
-    shares: Sequence[float],
-    prior: np.ndarray,
-    weight: float,
-    verdicts: np.ndarray | None = None,
-    referee_weight: float = 0,
-) -> np.ndarray:
-    """The members' mean logit plus the networks': each catches what the others miss."""
-    scores = np.average(np.array(logits, np.float64), 0, shares)
-    if verdicts is not None:
-        scores = np.where(verdicts > REJECTED_LOGIT, scores, REJECTED_BY_MEMBERS)
-        scores += referee_weight * verdicts
-    return np.asarray(scores + weight * prior)
-
-
-def probability(scores: np.ndarray, decision: Decision) -> np.ndarray:
-    return sigmoid(decision.slope * scores + decision.intercept)
-
-
 PATCHES_AT_ONCE = 32
-FOREIGN_CUT = 2.0
-PARTS = ("embedder", "scorers", "segmenter", "referee")
 
 
 class Pipeline:
-    """Each half opens its networks when first used; `load` opens both at once."""
+    """A model, ready to use. Its networks and classifiers open when they are first needed."""
 
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
+        self.bundle = bundle
         self.device = device
-        self.bundle, self.manifest = bundle, bundle.manifest
-        self.model_id = bundle.manifest.model_id
+        self.manifest = manifest = bundle.manifest
+        self.model_id = manifest.model_id
+        self.extractor = Extractor(manifest.networks, manifest.inference, bundle.read, device)
 
     def detect(
         self,
@@ -77,167 +48,187 @@ class Pipeline:
         hotspot_mm2: float = WINDOW_MM2,
         threshold: float | None = None,
     ) -> Detections:
-        """Finds the mitoses in a slide, an image, its bytes, or RGB pixels (height, width, 3)."""
+        """Finds the mitoses in an image or a slide.
+
+        Args:
+            image: A path or URI, a file's bytes, or RGB uint8 of shape (height, width, 3).
+            mpp: Micrometres per pixel. By default, the file's own.
+            roi: A GeoJSON or ASAP file of outlines to keep to.
+            hotspot_mm2: The area of the hotspot.
+            threshold: The probability from which a cell counts. By default, the model's own.
+
+        Raises:
+            MitorayError: The image cannot be read, or the model has no segmenter.
+        """
         with open_raster(image, mpp) as raster:
-            return self.detections(self.search(raster, roi), hotspot_mm2, threshold)
+            return self.count(self.scan(raster, roi), hotspot_mm2, threshold)
 
     def segment(self, image: ImageSource, mpp: float | None = None) -> Segmentation:
-        """The first half alone: the candidates and their mask."""
+        """Returns the segmenter's candidates in a field, and their mask. See `detect`."""
         with open_raster(image, mpp, limit=FIELD) as raster:
-            return results.segmentation(self.surveyor.survey(raster), self.model_id)
+            return self.list_candidates(self.extractor.scanner.scan(raster))
 
     def classify(self, patch: ImageSource, mpp: float | None = None) -> Classification:
-        """Judges the cell in the middle of a patch."""
-        return self.classifications(self.judge(self.centres([read_patch(patch, mpp)])))[0]
+        """Classifies the cell in the middle of a patch. See `detect`."""
+        cells = self.extractor.propose_centres([read_patch(patch, mpp)])
+        return self.list_classes(self.judge(cells))[0]
 
-    @cached_property
-    def segmenter(self) -> Segmenter | None:
-        part = self.manifest.segmenter
-        return Segmenter(self._runner(part), part.shape, self.device) if part else None
-
-    @cached_property
-    def referee(self) -> Referee | None:
-        part = self.manifest.referee
-        return Referee(self._runner(part), part.shape) if part else None
-
-    @cached_property
-    def embedder(self) -> Embedder:
-        part = self.manifest.backbone
-        return Embedder(self._runner(part), part.shape)
-
-    def _runner(self, part: SegmenterPart | RefereePart | BackbonePart) -> Runner:
-        return open_network(part.shape, part.files, self.bundle.read, self.device)
-
-    @cached_property
-    def scorers(self) -> list[Scorer]:
-        members = self.manifest.members
-        return [load_scorer(m.kind, self.bundle.read(m.file), threads=1) for m in members]
-
-    def opened(self, parts: Sequence[str] = PARTS) -> "Pipeline":
-        for part in parts:
-            getattr(self, part)
+    def open(self) -> "Pipeline":
+        """Opens every network and classifier now, so that a damaged one shows."""
+        for name, network in self.manifest.networks:
+            if network:
+                self.extractor.open(name)
+        assert self._scorers
         return self
 
-    def require_segmenter(self) -> None:
-        if self.manifest.segmenter is None:
-            raise UsageError(
-                "This model was trained on patches alone, so it cannot search a field."
-                " Use 'classify' on patches, or train on annotated fields."
-            )
-
-    @property
-    def surveyor(self) -> Surveyor:
-        self.require_segmenter()
-        assert self.segmenter
-        return Surveyor(self.segmenter, self.cut, self.manifest.backbone.shape)
-
-    def cut(self, look: np.ndarray | None) -> float:
-        """The segmenter's logit from which a peak is judged. It is lower in another lab's hues."""
-        own = self.manifest.segmenter.candidate_logit if self.manifest.segmenter else -np.inf
-        return own - FOREIGN_CUT * familiarity.allowance(self.manifest.homes, look)
-
-    def search(self, raster: Raster, roi: Any = None, label: str | None = None) -> Survey:
-        """Both halves, tile by tile. `roi` is a file of outlines."""
+    def scan(self, raster: Raster, roi: str | Path | None = None, label: str | None = None) -> Scan:
+        """Proposes and judges candidates, tile by tile. With a `label`, progress is shown."""
+        shape = None
         if roi is not None:
             from mitoray.io.regions import read_roi
 
-            roi = read_roi(reach_path(roi), raster)
-        survey = replace(self.surveyor, then=self.judge).survey(raster, roi, label)
-        return self.concluded(survey, survey.cells)
-
-    def concluded(self, survey: Survey, judged: Cells) -> Survey:
-        chances = self.allowing(judged.chances, survey.look)
-        return replace(survey, cells=replace(judged, chances=chances))
-
-    def allowing(self, chances: np.ndarray, look: np.ndarray | None) -> np.ndarray:
-        """The probabilities in an image of that look."""
-        score = familiarity.allowance(self.manifest.homes, look)
-        odds = np.exp(self.manifest.decision.slope * score)
-        return chances * odds / (1 + chances * (odds - 1))
-
-    def centres(self, patches: Sequence[Image]) -> Cells:
-        """The first half for patches: each has one candidate, in its middle."""
-        found, shape = centre_candidates(patches, self.segmenter), self.manifest.backbone.shape
-        cut = [patch.centre(shape.patch_px, shape.mpp) for patch in patches]
-        return Cells.of(found, np.empty((len(found), 0)), np.stack(cut))
+            shape = read_roi(reach_path(roi), raster)
+        return self.extractor.scanner.scan(raster, self.judge, shape, label)
 
     def judge(self, cells: Cells) -> Cells:
-        """The second half. What the referee rejects is spared the backbone, and has no offsets."""
-        verdicts = self.verdicts(cells)
-        wanted = np.ones(len(cells), bool) if verdicts is None else verdicts > REJECTED_LOGIT
-        features = self.embedder.embed(cells.patches[wanted])
-        known = familiarity.offsets(self.manifest.homes, features)
-        offsets = np.full((len(cells), *known.shape[1:]), np.nan, np.float32)
-        offsets[wanted] = known
-        scores = self.fused(features, cells.logits, verdicts, wanted)
-        return cells.judged(probability(scores, self.manifest.decision), offsets)
+        """Embeds and scores proposed cells."""
+        return self.score(self.extractor.embed(cells, skip_rejected=True))
 
-    def verdicts(self, cells: Cells) -> np.ndarray | None:
-        mpp = self.manifest.backbone.shape.mpp
-        return self.referee.verdicts(cells.patches, mpp) if self.referee else None
+    def select_candidates(self, cells: Cells) -> Cells:
+        """Of a field's cells from a scan at a lower threshold, keeps those that `scan` finds."""
+        return cells[cells.logits["segmenter"] > self.manifest.inference.candidate_logit]
 
-    def score(
-        self, features: np.ndarray, segmenter_logits: np.ndarray, verdicts: np.ndarray | None = None
-    ) -> np.ndarray:
-        return probability(self.fused(features, segmenter_logits, verdicts), self.manifest.decision)
+    def score(self, cells: Cells) -> Cells:
+        """Trades embedded cells' features for probabilities."""
+        manifest = self.manifest
+        accepted = find_accepted(cells.logits, len(cells), manifest.inference)
+        features = cells.features[accepted]
+        heads = {name: self._score_head(head, features) for name, head in manifest.heads.items()}
+        return Cells(
+            points_um=cells.points_um,
+            logits=cells.logits,
+            outlines_um=cells.outlines_um,
+            probabilities=sigmoid(self.compute_log_odds(cells)),
+            heads={name: _scatter(rows, accepted) for name, rows in heads.items()},
+            offsets=_scatter(sketch_offsets(manifest.references, features), accepted),
+        )
 
-    def fused(
-        self,
-        features: np.ndarray,
-        segmenter_logits: np.ndarray,
-        verdicts: np.ndarray | None,
-        rows: np.ndarray | slice = slice(None),
-    ) -> np.ndarray:
-        """`features` are those of `rows`, which hold all that the referee did not reject."""
-        manifest, members = self.manifest, self.manifest.members
-        logits = np.zeros((len(members), len(segmenter_logits)))
-        for own, scorer, member in zip(logits, self.scorers, members, strict=True):
-            own[rows] = scorer(select_columns(features, member.columns)) if len(features) else 0
-        first, second = (p.weight if p else 0 for p in (manifest.segmenter, manifest.referee))
-        shares = [member.share for member in members]
-        return fused(list(logits), shares, segmenter_logits, first, verdicts, second)
+    def compute_log_odds(self, cells: Cells) -> np.ndarray:
+        """Returns the log odds that embedded cells are positive."""
+        ensemble, settings = self.manifest.ensemble, self.manifest.inference
+        accepted = find_accepted(cells.logits, len(cells), settings)
+        member_scores = _scatter(self._sum_members(ensemble, cells.features[accepted]), accepted)
+        scores = add_networks(member_scores, cells.logits, ensemble.network_weights, settings)
+        return ensemble.slope * scores + ensemble.intercept
 
-    def detections(
-        self, survey: Survey, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None
+    def count(
+        self, scan: Scan, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None
     ) -> Detections:
-        check_window(hotspot_mm2)
-        doubts = familiarity.doubts(self.manifest.homes, survey.look, survey.cells.offsets)
-        threshold = self.manifest.decision.threshold if threshold is None else threshold
-        return results.count(survey, threshold, hotspot_mm2, self.model_id, doubts)
+        """Turns a scan's judged cells into a result."""
+        results.check_window(hotspot_mm2)
+        manifest = self.manifest
+        threshold = manifest.threshold if threshold is None else threshold
+        cells = scan.cells[scan.cells.probabilities >= threshold]
+        hotspot = results.locate_hotspot(cells.points_um, scan, hotspot_mm2)
+        references, limits = manifest.references, manifest.familiarity
+        warnings = list_warnings(references, limits, scan.stain, scan.cells.offsets)
+        return Detections(
+            count=len(cells),
+            detections=results.list_detections(cells, scan.mpp, manifest),
+            tissue_mm2=round(scan.tissue_mm2, 5),
+            density_per_mm2=round(len(cells) / scan.tissue_mm2, 3) if scan.tissue_mm2 else None,
+            hotspot=hotspot,
+            mitotic_score=results.mitotic_score(hotspot.count, hotspot_mm2) if hotspot else None,
+            mpp=scan.mpp,
+            origin=np.rint(scan.thumbnail.bounds_um[0] / scan.mpp).tolist(),
+            threshold=threshold,
+            model=self.model_id,
+            unfamiliar=bool(warnings),
+            notes=scan.notes + warnings,
+        )
 
-    def classifications(self, cells: Cells) -> list[Classification]:
-        name, threshold = " or ".join(self.manifest.positive), self.manifest.decision.threshold
+    def list_candidates(self, scan: Scan) -> Segmentation:
+        """Turns a scan's proposed cells into a result, with the segmenter's probabilities."""
+        cells = replace(scan.cells, probabilities=sigmoid(scan.cells.logits["segmenter"]))
+        candidates = results.list_detections(cells, scan.mpp, self.manifest)
+        mask = results.draw_mask(candidates, scan)
+        return Segmentation(candidates=candidates, mask=mask, mpp=scan.mpp, model=self.model_id)
+
+    def list_classes(self, cells: Cells) -> list[Classification]:
+        """Turns judged cells into a result each."""
+        name, threshold = " or ".join(self.manifest.positive), self.manifest.threshold
+        columns = cells.probabilities.tolist(), results.list_heads(cells, self.manifest)
         return [
             Classification(
-                label=name if chance >= threshold else f"not {name}",
-                positive=chance >= threshold,
-                probability=round(chance, 4),
+                label=name if probability >= threshold else f"not {name}",
+                positive=probability >= threshold,
+                probability=round(probability, 4),
+                heads=heads,
                 model=self.model_id,
             )
-            for chance in cells.chances.tolist()
+            for probability, heads in zip(*columns, strict=True)
         ]
 
+    @cached_property
+    def _scorers(self) -> dict[str, Scorer]:
+        members, read = self.manifest.members, self.bundle.read
+        return {m.file: load_scorer(m.kind, read(m.file), threads=1) for m in members}
 
-def check_window(hotspot_mm2: float) -> None:
-    if not 0.1 <= hotspot_mm2 <= 100:
-        raise UsageError(f"A hotspot cannot have {hotspot_mm2:g} mm². Give 0.1 to 100; 2 is usual.")
+    def _sum_members(self, ensemble: Ensemble, features: np.ndarray) -> np.ndarray:
+        scores = np.zeros(len(features))
+        if len(features):
+            for member in ensemble.members:
+                logits = self._scorers[member.file](select_columns(features, member.columns))
+                scores += member.weight * logits
+        return scores
+
+    def _score_head(self, head: Head, features: np.ndarray) -> np.ndarray:
+        log_odds = [e.slope * self._sum_members(e, features) + e.intercept for e in head.ensembles]
+        return combine_classes(log_odds)
+
+
+def add_networks(
+    member_scores: np.ndarray,
+    logits: Mapping[str, np.ndarray],
+    weights: Mapping[str, float],
+    settings: InferenceSettings,
+) -> np.ndarray:
+    """Adds the networks' weighted logits to the members' score. Each catches what others miss."""
+    accepted = find_accepted(logits, len(member_scores), settings)
+    scores = np.where(accepted, member_scores, settings.rejected_score)
+    return scores + sum(weight * logits[name] for name, weight in weights.items())
+
+
+def combine_classes(log_odds: Sequence[np.ndarray]) -> np.ndarray:
+    """Turns a head's log odds, one for each ensemble, into probabilities (cells, classes)."""
+    if len(log_odds) == 1:
+        log_odds = [-log_odds[0], log_odds[0]]
+    probabilities = sigmoid(np.stack(log_odds, axis=1))
+    return np.asarray(probabilities / probabilities.sum(axis=1, keepdims=True))
+
+
+def _scatter(rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Puts `rows` where `mask` is true, and NaN elsewhere."""
+    result = np.full((len(mask), *rows.shape[1:]), np.nan, rows.dtype)
+    result[mask] = rows
+    return result
 
 
 def read_patch(source: ImageSource, mpp: float | None, name: object = None) -> Image:
-    """Refuses a field before it is decoded."""
+    """Reads a patch, and refuses a field before it is decoded."""
     with open_raster(source, mpp, name) as raster:
         check_patch_size(raster.bounds_um[1], name_of(source, name))
         return raster.cut(raster.bounds_px)
 
 
-def centre_candidates(patches: Sequence[Image], segmenter: Segmenter | None) -> Candidates:
-    logits = segmenter.centre_logits(patches) if segmenter else np.zeros(len(patches), np.float32)
-    return Candidates(np.array([patch.size_um / 2 for patch in patches]), logits)
-
-
 def load(model: str | Path, device: str | None = None) -> Pipeline:
-    """Opens a bundle, or the bundle of a run. Needs no network and runs no pickle.
+    """Opens a model. That needs no network, and runs no pickle.
 
-    `device` is "cpu" or "cuda"; without one, a GPU is used if it works.
+    Args:
+        model: A bundle or a run folder, as a path or a URI.
+        device: "cpu" or "cuda". By default, a GPU is used if it works.
+
+    Raises:
+        MitorayError: There is no whole model there, or the device cannot be used.
     """
-    return Pipeline(open_bundle(model), choose_device(device)).opened()
+    return Pipeline(open_bundle(model), choose_device(device)).open()

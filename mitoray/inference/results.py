@@ -8,13 +8,19 @@ import cv2
 import numpy as np
 from pydantic import BaseModel
 
-from mitoray.inference.candidates import Cells, rings_um
-from mitoray.inference.scanning import Survey
-from mitoray.numerics import sigmoid
+from mitoray.errors import UsageError
+from mitoray.inference.bundle import Manifest
+from mitoray.inference.candidates import Cells
+from mitoray.inference.scanning import Scan
 
 WINDOW_MM2 = 2.0
 NOTTINGHAM_PER_MM2 = (3.65, 7.3)
 """The highest densities of the mitotic scores 1 and 2, in breast cancer."""
+
+
+def check_window(hotspot_mm2: float) -> None:
+    if not 0.1 <= hotspot_mm2 <= 100:
+        raise UsageError(f"A hotspot cannot have {hotspot_mm2:g} mm². Give 0.1 to 100; 2 is usual.")
 
 
 def mitotic_score(count: int, window_mm2: float) -> int:
@@ -24,7 +30,7 @@ def mitotic_score(count: int, window_mm2: float) -> int:
 def find_hotspot(
     points_um: np.ndarray, bounds_um: np.ndarray, window_mm2: float
 ) -> tuple[np.ndarray, int]:
-    """The corners of the fullest window inside `bounds_um`, and its count.
+    """Returns the corners of the fullest window inside `bounds_um`, and its count.
 
     It is a square where one fits, and lies evenly around its points.
     """
@@ -48,7 +54,7 @@ def find_hotspot(
 
 
 class Point(BaseModel, frozen=True):
-    """In the image's own pixels, from its top left corner."""
+    """A cell's place, in the image's own pixels from its top left corner."""
 
     x: float
     y: float
@@ -56,7 +62,10 @@ class Point(BaseModel, frozen=True):
 
 
 class Detection(Point, frozen=True):
+    """A cell with its outline. `heads` has the probability of each class of each further head."""
+
     outline: list[tuple[float, float]]
+    heads: dict[str, dict[str, float]] = {}
 
 
 class Hotspot(BaseModel, frozen=True):
@@ -72,7 +81,7 @@ class Hotspot(BaseModel, frozen=True):
 
 
 class Detections(BaseModel, frozen=True):
-    """`origin` is the pixel at which QuPath starts to count: a slide's bounds, or else 0, 0."""
+    """An image's result. `origin` is the pixel where QuPath starts to count: a slide's bounds."""
 
     count: int
     detections: list[Detection]
@@ -98,7 +107,7 @@ class Findings:
 
 
 class Segmentation(BaseModel, frozen=True):
-    """`mask` is a PNG of the image's size, in base64: 255 within each candidate from 0.5 up."""
+    """The segmenter's candidates, and their mask as a PNG of the image's size, in base64."""
 
     candidates: list[Detection]
     mask: str
@@ -107,64 +116,60 @@ class Segmentation(BaseModel, frozen=True):
 
 
 class Classification(BaseModel, frozen=True):
-    """`probability` is that of the model's positive class."""
+    """A patch's result. `probability` is that of the model's positive class."""
 
     label: str
     positive: bool
     probability: float
+    heads: dict[str, dict[str, float]] = {}
     model: str
 
 
-def listed(cells: Cells, chances: np.ndarray, mpp: float) -> list[Detection]:
-    """The likeliest first."""
-    order = np.argsort(-chances, kind="stable")
-    places = (cells.points_um[order] / mpp).round(1).tolist()
-    rings = (rings_um(cells.points_um[order], cells.radii_um[order]) / mpp).round(1).tolist()
+def list_heads(cells: Cells, manifest: Manifest) -> list[dict[str, dict[str, float]]]:
+    """Returns each cell's probabilities by head and class. One without features has none."""
+    rows: list[dict[str, dict[str, float]]] = [{} for _ in range(len(cells))]
+    for name, probabilities in cells.heads.items():
+        for row, own in zip(rows, probabilities.round(4), strict=True):
+            if np.isfinite(own).all():
+                row[name] = dict(zip(manifest.heads[name].classes, own.tolist(), strict=True))
+    return rows
+
+
+def list_detections(cells: Cells, mpp: float, manifest: Manifest) -> list[Detection]:
+    """Returns the cells in the image's pixels, the likeliest first."""
+    cells = cells[np.argsort(-cells.probabilities, kind="stable")]
+    places = (cells.points_um / mpp).round(1).tolist()
+    outlines = (cells.outlines_um / mpp).round(1).tolist()
+    columns = places, cells.probabilities.tolist(), outlines, list_heads(cells, manifest)
     return [
-        Detection(x=x, y=y, probability=round(chance, 4), outline=ring)
-        for (x, y), chance, ring in zip(places, chances[order].tolist(), rings, strict=True)
+        Detection(x=x, y=y, probability=round(probability, 4), outline=outline, heads=heads)
+        for (x, y), probability, outline, heads in zip(*columns, strict=True)
     ]
 
 
-def list_rejected(survey: Survey, threshold: float) -> list[Point]:
-    cells = survey.cells[survey.cells.chances < threshold]
-    places = (cells.points_um / survey.mpp).round(1).tolist()
-    chances = cells.chances.round(6).tolist()
-    return [Point(x=x, y=y, probability=p) for (x, y), p in zip(places, chances, strict=True)]
+def list_rejected(scan: Scan, threshold: float) -> list[Point]:
+    cells = scan.cells[scan.cells.probabilities < threshold]
+    places = (cells.points_um / scan.mpp).round(1).tolist()
+    probabilities = cells.probabilities.round(6).tolist()
+    return [Point(x=x, y=y, probability=p) for (x, y), p in zip(places, probabilities, strict=True)]
 
 
-def count(
-    survey: Survey, threshold: float, window_mm2: float, model: str, doubts: list[str]
-) -> Detections:
-    """`doubts` say how the image lies outside what the model has seen."""
-    cells, mpp, hotspot = survey.cells[survey.cells.chances >= threshold], survey.mpp, None
-    if survey.tissue_mm2 >= window_mm2:
-        corners_um, held = find_hotspot(cells.points_um, survey.chart.bounds_um, window_mm2)
-        (x, y), (width, height) = (np.diff(corners_um, axis=0, prepend=0) / mpp).round(1).tolist()
-        share = float(survey.chart.tissue[survey.chart.window(corners_um)].mean())
-        sizes = {"area_mm2": window_mm2, "tissue_mm2": round(share * window_mm2, 3)}
-        hotspot = Hotspot(x=x, y=y, width=width, height=height, count=held, **sizes)
-    return Detections(
-        count=len(cells),
-        detections=listed(cells, cells.chances, mpp),
-        tissue_mm2=round(survey.tissue_mm2, 5),
-        density_per_mm2=round(len(cells) / survey.tissue_mm2, 3) if survey.tissue_mm2 else None,
-        hotspot=hotspot,
-        mitotic_score=mitotic_score(hotspot.count, window_mm2) if hotspot else None,
-        mpp=mpp,
-        origin=np.rint(survey.chart.bounds_um[0] / mpp).tolist(),
-        threshold=threshold,
-        model=model,
-        unfamiliar=bool(doubts),
-        notes=survey.notes + doubts,
-    )
+def locate_hotspot(points_um: np.ndarray, scan: Scan, window_mm2: float) -> Hotspot | None:
+    """Returns the hotspot in the image's pixels, if there is tissue enough for one."""
+    if scan.tissue_mm2 < window_mm2:
+        return None
+    thumbnail = scan.thumbnail
+    corners_um, count = find_hotspot(points_um, thumbnail.bounds_um, window_mm2)
+    (x, y), (width, height) = (np.diff(corners_um, axis=0, prepend=0) / scan.mpp).round(1).tolist()
+    tissue_mm2 = round(window_mm2 * float(thumbnail.tissue[thumbnail.window(corners_um)].mean()), 3)
+    sizes = {"width": width, "height": height, "area_mm2": window_mm2, "tissue_mm2": tissue_mm2}
+    return Hotspot(x=x, y=y, count=count, **sizes)
 
 
-def segmentation(survey: Survey, model: str) -> Segmentation:
-    found = listed(survey.cells, sigmoid(survey.cells.logits), survey.mpp)
-    mask = np.zeros(np.rint(survey.chart.bounds_um[1, ::-1] / survey.mpp).astype(int), np.uint8)
-    for candidate in found:
+def draw_mask(candidates: Sequence[Detection], scan: Scan) -> str:
+    """Returns a PNG, in base64, of the candidates with a probability of 0.5 or more."""
+    mask = np.zeros(np.rint(scan.thumbnail.bounds_um[1, ::-1] / scan.mpp).astype(int), np.uint8)
+    for candidate in candidates:
         if candidate.probability >= 0.5:
             cv2.fillPoly(mask, [np.array(candidate.outline, np.int32)], 255)
-    png = base64.b64encode(cv2.imencode(".png", mask, [cv2.IMWRITE_PNG_BILEVEL, 1])[1]).decode()
-    return Segmentation(candidates=found, mask=png, mpp=survey.mpp, model=model)
+    return base64.b64encode(cv2.imencode(".png", mask, [cv2.IMWRITE_PNG_BILEVEL, 1])[1]).decode()

@@ -267,6 +267,8 @@ class Results:
 
     def summarise(self) -> None:
         """Brings summary.csv up to date, with a row for each input of any command."""
+        if not self.receipts.folder.exists():  # the command was refused before any image
+            return
         with lock_folder(self.receipts.folder, wait=True):
             rows = {receipt.id: receipt.row for receipt in self.receipts.read_all()}
             written = self.receipts.read_tables()

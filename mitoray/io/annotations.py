@@ -2,8 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -25,15 +25,6 @@ from mitoray.io.tables import DetectionsError, read_table
 from mitoray.progress import log
 from mitoray.storage import read_text
 
-SUFFIXES: dict[Format, tuple[str, ...]] = {
-    **dict.fromkeys(("csv", "xy", "tupac"), (".csv",)),
-    **dict.fromkeys(("voc", "asap"), (".xml",)),
-    **dict.fromkeys(("coco", "midog"), (".json",)),
-    "geojson": (".geojson", ".json"),
-    "yolo": (".txt",),
-    "sliderunner": (".sqlite", ".sqlite3", ".db"),
-    "mask": (),
-}
 REVIEWED = "reviewed"
 """The GeoJSON files in a folder of this name overrule their images' other annotations."""
 
@@ -57,7 +48,7 @@ class AnnotatedFolder:
         self.root, self.files, self.only = root, files, only
         self.images, masks = sort_images(files, root)
         self.masks = masks if only in (None, "mask") else {}
-        suffixes = SUFFIXES[only] if only else {s for known in SUFFIXES.values() for s in known}
+        suffixes = {s for s, reader in READERS.items() if only is None or only in reader.formats}
         self.reviews = [path for path in files if _is_review(path, root)]
         self.sources = [
             p for p in files if p.suffix.lower() in suffixes and not _is_review(p, root)
@@ -128,18 +119,23 @@ class AnnotatedFolder:
         return self.by_identity.get(identity(path.with_suffix("") if twice else path, self.root))
 
     def _read(self, path: Path) -> Pairs:
-        suffix, own = path.suffix.lower(), self._find_own(path)
         if path in self.masks:
-            yield self.masks[path], read_mask(path)
-        elif suffix == ".csv":
-            yield from self._read_csv(path, own)
-        elif suffix in SUFFIXES["sliderunner"]:
-            yield from self._match_listed(read_sliderunner(path), path)
-        elif suffix == ".xml" and own:
+            return iter([(self.masks[path], read_mask(path))])
+        return READERS[path.suffix.lower()].read(self, path, self._find_own(path))
+
+    def _read_sliderunner(self, path: Path, own: Path | None) -> Pairs:
+        return self._match_listed(read_sliderunner(path), path)
+
+    def _read_xml(self, path: Path, own: Path | None) -> Pairs:
+        if own:
             yield own, read_xml(path)
-        elif suffix == ".txt" and own and self._is_yolo(path):
+
+    def _read_yolo(self, path: Path, own: Path | None) -> Pairs:
+        if own and self._is_yolo(path):
             yield own, read_yolo(path, self._class_names)
-        elif suffix == ".json" or (suffix == ".geojson" and own):
+
+    def _read_json(self, path: Path, own: Path | None) -> Pairs:
+        if own or path.suffix.lower() == ".json":
             document = read_json(path)
             if is_coco(document) and self.only != "geojson":
                 yield from self._match_listed(read_coco(document, path, self.only), path)
@@ -210,6 +206,27 @@ class AnnotatedFolder:
                 f"{table}: the image '{name}' fits several images. Add its folder, or rename it."
             )
         return options[0] if options else None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads a kind of file. It is given the folder, the file, and any image of the file's name."""
+
+    formats: tuple[Format, ...]
+    read: Callable[[AnnotatedFolder, Path, Path | None], Pairs]
+
+
+READERS = {
+    ".csv": Reader(("csv", "xy", "tupac"), AnnotatedFolder._read_csv),
+    ".xml": Reader(("voc", "asap"), AnnotatedFolder._read_xml),
+    ".json": Reader(("coco", "midog", "geojson"), AnnotatedFolder._read_json),
+    ".geojson": Reader(("geojson",), AnnotatedFolder._read_json),
+    ".txt": Reader(("yolo",), AnnotatedFolder._read_yolo),
+    **dict.fromkeys(
+        (".sqlite", ".sqlite3", ".db"), Reader(("sliderunner",), AnnotatedFolder._read_sliderunner)
+    ),
+}
+"""The reader for each extension. Masks are images, and are told apart by their names."""
 
 
 def _is_review(path: Path, root: Path) -> bool:

@@ -11,12 +11,11 @@ from xml.etree import ElementTree
 
 import cv2
 import numpy as np
-from PIL import Image as Pillow
 
 from mitoray.errors import MitorayError
 from mitoray.io import marks
 from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, name_parse_errors
-from mitoray.io.reading import FORMATS
+from mitoray.io.reading import open_with_pillow
 from mitoray.settings import read_mapping
 from mitoray.storage import read_text
 
@@ -123,10 +122,10 @@ def read_yolo(path: Path, names: Mapping[str, str]) -> Annotation:
 def read_mask(path: Path) -> Annotation:
     """Reads a mask image, in which each connected patch of non-zero pixels is a mitosis."""
     try:
-        with path.open("rb") as stream, Pillow.open(stream, formats=FORMATS) as file:
+        with path.open("rb") as stream, open_with_pillow(stream, path) as file:
             lossy = file.format == "JPEG" or file.info.get("compression") == "jpeg"
             bands, values = file.getbands(), np.asarray(file)  # of a palette, its indices
-    except (OSError, ValueError, SyntaxError, Pillow.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise MitorayError(f"{path}: cannot be read as a mask ({error}). Save it as PNG.") from None
     if lossy:
         raise MitorayError(f"{path}: JPEG speckles a mask with false marks. Export it as PNG.")

@@ -4,7 +4,6 @@ import io
 import shutil
 import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,8 +11,12 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, ImageOps
+from PIL import ExifTags, ImageFile, ImageOps
 from PIL import Image as Pillow
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from mitoray.errors import MitorayError, TooLargeError, UsageError
 from mitoray.io.folders import SLIDE_SUFFIXES
@@ -32,28 +35,36 @@ from mitoray.io.images import (
 from mitoray.storage import as_path, is_remote
 
 MAX_FLAT_PIXELS = 500_000_000
-FORMATS = ("JPEG", "PNG", "TIFF", "BMP")
-
-# Pillow warns from its limit, and refuses from twice that. The limit above decides.
-if Pillow.MAX_IMAGE_PIXELS:
-    Pillow.MAX_IMAGE_PIXELS = max(Pillow.MAX_IMAGE_PIXELS, MAX_FLAT_PIXELS // 2)
-warnings.filterwarnings("ignore", category=Pillow.DecompressionBombWarning)
-warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # a real fault is raised
+PLUGINS = JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile
 
 
-def open_flat(stream: IO[bytes], name: object) -> Pyramid:
-    """Opens a format that Pillow decodes whole, and applies any EXIF rotation when it is read."""
-    try:
-        file = Pillow.open(stream, formats=FORMATS)
-    except Pillow.DecompressionBombError:
-        file = None
-    except Pillow.UnidentifiedImageError:
-        raise ValueError("not a PNG, JPEG, BMP or TIFF") from None
-    if file is None or file.width * file.height > MAX_FLAT_PIXELS:
+def open_with_pillow(stream: IO[bytes], name: object) -> ImageFile.ImageFile:
+    """Reads an image's header, and applies our limit on its size in place of Pillow's.
+
+    `PIL.Image.open` obeys a lower, global limit, which is the host program's to set.
+    """
+    start = stream.read(16)
+    stream.seek(0)
+    for plugin in PLUGINS:
+        if Pillow.OPEN[plugin.format][1](start):  # type: ignore[index, misc]
+            file = plugin(stream)
+            break
+    else:
+        raise ValueError("not a PNG, JPEG, BMP or TIFF")
+    if file.width * file.height > MAX_FLAT_PIXELS:
         raise TooLargeError(
             f"{name}: is larger than {MAX_FLAT_PIXELS // 10**6} megapixels, the limit of a format"
             " that must be decoded whole. Save it as a tiled TIFF."
         )
+    if isinstance(file, TiffImageFile):  # it would check again as it makes room for its pixels
+        stored_px = file.tag_v2[ExifTags.Base.ImageWidth], file.tag_v2[ExifTags.Base.ImageLength]
+        file.im = Pillow.new(file.mode, stored_px, None).im
+    return file
+
+
+def open_flat(stream: IO[bytes], name: object) -> Pyramid:
+    """Opens a format that Pillow decodes whole, and applies any EXIF rotation when it is read."""
+    file = open_with_pillow(stream, name)
     if Pillow.getmodebase(file.mode) == "L" and file.mode != "P":
         raise MitorayError(f"{name}: is greyscale. Export the H&E image in colour.")
     # Pillow would decode a PNG to look for EXIF data behind its pixels.

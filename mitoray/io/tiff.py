@@ -4,7 +4,6 @@ Tiles are decoded here and not by OpenSlide, whose compositing takes three times
 """
 
 import itertools
-import logging
 import math
 from collections.abc import Callable
 from functools import cache
@@ -23,8 +22,6 @@ from mitoray.io.images import (
     blend_onto_glass,
     make_resolution,
 )
-
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a real fault is raised
 
 UM_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "inch": UM_PER_INCH}
 UM_PER_UNIT |= dict.fromkeys(("µm", "μm", "um", "micron", "microns", "\\u00b5m"), 1)

@@ -24,7 +24,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The adapters import Ray, so they wait until they are asked for."""
+    """Imports the adapters only when they are asked for, since they import Ray."""
     if name not in __all__:
         raise AttributeError(name)
     return getattr(import_module("mitoray.search.adapter"), name)

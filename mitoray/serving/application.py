@@ -11,11 +11,9 @@ from typing import Any
 import ray
 from pydantic import Field
 from ray import serve
-from ray._private.state import jobs
-from ray.serve import context
 
-from mitoray.cluster.nodes import HEAD
 from mitoray.cluster.placement import Capacity
+from mitoray.cluster.ray_internals import HEAD, find_serve_client, list_ended_jobs
 from mitoray.errors import UsageError
 from mitoray.serving.deployments import Classification, Segmentation
 from mitoray.serving.guard import TOKEN_VARIABLE
@@ -52,7 +50,7 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     if node:
         beside_model = {"label_selector": {"ray.io/node-id": node}}
     elif not is_remote(model):
-        beside_model = {"resources": {"node:__internal_head__": 0.001}}
+        beside_model = {"resources": {HEAD: 0.001}}
 
     def deploy(kind: type, busy: int) -> Any:
         return serve.deployment(
@@ -95,7 +93,7 @@ def size_replicas(capacity: Capacity, device: str, shared: bool) -> dict[str, An
     """Returns the application's `cpus`, `gpus` and `max_replicas`.
 
     On a `shared` cluster, the two replicas of an idle service take no more than half of it.
-    Under load, either half may grow until it has all but one place.
+    Under load, either deployment may grow until it has all but one place.
     """
     whole_gpus = capacity.room(1, 1) if device == "cuda" else 0
     if not shared:
@@ -118,7 +116,7 @@ def host_app(app: Any, host: str, port: int, find_port: Callable[[], int]) -> It
     """
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     _remove_orphans()
-    client = context._get_global_client(raise_if_no_controller_running=False)
+    client = find_serve_client()
     others = _routes() if client else {}
     ours_to_stop = not client or (others and all(map(COMMANDS_APP.fullmatch, others)))
     port = _shared_port(client.http_config, host, port, list(others)) if client else find_port()
@@ -131,30 +129,23 @@ def host_app(app: Any, host: str, port: int, find_port: Callable[[], int]) -> It
         serve.run(app, name=name, route_prefix=prefix or "/", logging_config=QUIET)
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}"
     finally:
-        if context._get_global_client(raise_if_no_controller_running=False):
+        if find_serve_client():
             serve.delete(name)  # lets open requests finish
             if ours_to_stop and not _routes():
                 serve.shutdown()
 
 
-def disconnect() -> None:
-    """Forgets this Ray's Serve, which the next Ray of this process would take for its own."""
-    if client := context._get_global_client(raise_if_no_controller_running=False):
-        client.shutdown_cached_handles()
-        context._disconnect()
-
-
 def _routes() -> dict[str, str | None]:
     """Returns each application's route."""
-    applications = context._get_global_client().get_serve_details()["applications"]
+    applications = find_serve_client().get_serve_details()["applications"]
     return {name: details["route_prefix"] for name, details in applications.items()}
 
 
 def _remove_orphans() -> None:
     """Deletes the applications of commands that were killed outright."""
-    if not context._get_global_client(raise_if_no_controller_running=False):
+    if not find_serve_client():
         return
-    ended = {job["JobID"] for job in jobs() if job["IsDead"]}
+    ended = list_ended_jobs()
     named = filter(None, map(COMMANDS_APP.fullmatch, _routes()))
     orphans = [name.string for name in named if name["job"] in ended]
     for name in orphans:

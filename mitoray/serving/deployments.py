@@ -1,4 +1,4 @@
-"""The pipeline's two halves as deployments. A fault in an upload is returned, not raised.
+"""The pipeline's two steps as deployments. A fault in an upload is returned, not raised.
 
 Each call names its model, so that one request never meets two of them.
 """
@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any
 
 import cv2
-import numpy as np
 import ray
 from ray import serve
 
 from mitoray.cluster.connection import restore_home
+from mitoray.cluster.ray_internals import keep_replica_on_loopback
 from mitoray.device import (
     cpu_count,
     require_gpu,
@@ -28,8 +28,8 @@ from mitoray.device import (
 from mitoray.errors import MitorayError, TooLargeError
 from mitoray.inference import results
 from mitoray.inference.candidates import Cells
-from mitoray.inference.pipeline import PARTS, PATCHES_AT_ONCE, Pipeline, read_patch
-from mitoray.inference.scanning import Survey
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, read_patch
+from mitoray.inference.scanning import Scan
 from mitoray.io.reading import FIELD, open_raster, read_image
 
 MODELS_KEPT = 2
@@ -54,17 +54,15 @@ class Release:
 
 
 def enter_replica() -> None:
-    """Serve opens each replica's own gRPC port on every interface, and has no setting for it."""
     restore_home()
-    if ray.util.get_node_ip_address() == "127.0.0.1":
-        from ray.serve._private import replica
-
-        bind = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+    keep_replica_on_loopback()
 
 
 class _ModelDeployment:
-    PARTS: tuple[str, ...]
+    """A replica that holds the latest models, and runs their work on its threads."""
+
+    def _open_parts(self, pipeline: Pipeline) -> None:
+        pipeline.open()
 
     def __init__(self) -> None:
         enter_replica()
@@ -85,7 +83,7 @@ class _ModelDeployment:
             async with self.opening:
                 if release.model not in self.pipelines:
                     pipeline = Pipeline(await release.bundle, self.device)
-                    await asyncio.to_thread(pipeline.opened, self.PARTS)
+                    await asyncio.to_thread(self._open_parts, pipeline)
                     self.pipelines[release.model] = pipeline
         self.pipelines.move_to_end(release.model)
         while len(self.pipelines) > MODELS_KEPT:
@@ -119,14 +117,16 @@ def _catch_fault(job: Callable[..., Any], *arguments: Any) -> Any:
 class Segmentation(_ModelDeployment):
     """Decodes a field and proposes candidates."""
 
-    PARTS = ("segmenter",)
+    def _open_parts(self, pipeline: Pipeline) -> None:
+        if pipeline.manifest.networks.segmenter:
+            pipeline.extractor.open("segmenter")
 
-    async def survey(self, release: Release, upload: Upload) -> Survey | MitorayError:
-        return await self._run(release, lambda pipeline: _surveyed(pipeline, upload))
+    async def propose(self, release: Release, upload: Upload) -> Scan | MitorayError:
+        return await self._run(release, lambda pipeline: _propose(pipeline, upload))
 
     async def segment(self, release: Release, upload: Upload) -> Any:
         def job(pipeline: Pipeline) -> results.Segmentation:
-            return results.segmentation(_surveyed(pipeline, upload), release.model)
+            return pipeline.list_candidates(_propose(pipeline, upload))
 
         return await self._run(release, job)
 
@@ -139,23 +139,21 @@ class Segmentation(_ModelDeployment):
         return await self._run(release, job)
 
 
-def _surveyed(pipeline: Pipeline, upload: Upload) -> Survey:
+def _propose(pipeline: Pipeline, upload: Upload) -> Scan:
     sizes = []
 
-    def bounded(cells: Cells) -> Cells:
-        sizes.append(cells.patches.nbytes)
+    def check_size(cells: Cells) -> Cells:
+        sizes.append(sum(patches.nbytes for patches in cells.patches.values()))
         if sum(sizes) > MOST_PATCH_BYTES:
             raise TooLargeError(f"{upload.name}: has too many candidates. {UPLOAD.remedy}")
         return cells
 
     with open_raster(upload.content, upload.mpp, upload.name, UPLOAD) as raster:
-        return replace(pipeline.surveyor, then=bounded).survey(raster)
+        return pipeline.extractor.scanner.scan(raster, check_size)
 
 
 class Classification(_ModelDeployment):
     """Judges candidates and patches, those of many requests in one batch."""
-
-    PARTS = PARTS
 
     @serve.batch(max_batch_size=8, batch_wait_timeout_s=0, max_concurrent_batches=2)
     async def judge(self, releases: list[Release], groups: list[Cells]) -> list[Cells]:
@@ -165,33 +163,32 @@ class Classification(_ModelDeployment):
         answers = list(groups)
         for indices in by_model.values():
             own = [groups[index] for index in indices]
-            parts = await self._run(releases[indices[0]], partial(_judged, groups=own), len(own))
+            parts = await self._run(releases[indices[0]], partial(_judge, groups=own), len(own))
             for index, part in zip(indices, parts, strict=True):
                 answers[index] = part
         return answers
 
     async def classify(self, release: Release, requests: list[list[Upload]]) -> list[Any]:
-        """Patches come straight here: a hop costs more than their one crop in the segmenter."""
+        """Classifies patches. They come straight here: a hop would cost more than their crop."""
 
         def job(pipeline: Pipeline) -> list[Any]:
-            proposed = [_catch_fault(_centres, pipeline, uploads) for uploads in requests]
-            judged = iter(_judged(pipeline, [p for p in proposed if isinstance(p, Cells)]))
+            proposed = [_catch_fault(_propose_centres, pipeline, uploads) for uploads in requests]
+            judged = iter(_judge(pipeline, [p for p in proposed if isinstance(p, Cells)]))
             return [
-                pipeline.classifications(next(judged)) if isinstance(part, Cells) else part
+                pipeline.list_classes(next(judged)) if isinstance(part, Cells) else part
                 for part in proposed
             ]
 
         return await self._run(release, job, len(requests))
 
 
-def _centres(pipeline: Pipeline, uploads: list[Upload]) -> Cells:
+def _propose_centres(pipeline: Pipeline, uploads: list[Upload]) -> Cells:
     groups = split_chunks(uploads, PATCHES_AT_ONCE)
     images = ([read_patch(u.content, u.mpp, u.name) for u in group] for group in groups)
-    return Cells.joined(list(map(pipeline.centres, images)))
+    return Cells.join(list(map(pipeline.extractor.propose_centres, images)))
 
 
-def _judged(pipeline: Pipeline, groups: Sequence[Cells]) -> list[Cells]:
+def _judge(pipeline: Pipeline, groups: Sequence[Cells]) -> list[Cells]:
     if not groups:
         return []
-    cells, ends = pipeline.judge(Cells.joined(groups)), np.cumsum(list(map(len, groups)))
-    return [cells[end - len(group) : end] for group, end in zip(groups, ends, strict=True)]
+    return pipeline.judge(Cells.join(groups)).split(list(map(len, groups)))

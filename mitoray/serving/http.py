@@ -49,13 +49,14 @@ class ModelInfo(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, manifest: Manifest, devices: dict[str, str], update_refused: bool) -> "ModelInfo":
+        networks = manifest.networks
         return cls(
             model=manifest.model_id,
             positive=manifest.positive,
-            segmenter=manifest.segmenter.shape.name if manifest.segmenter else None,
-            backbone=manifest.backbone.shape.name,
-            classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
-            threshold=manifest.decision.threshold,
+            segmenter=networks.segmenter.config.name if networks.segmenter else None,
+            backbone=networks.backbone.config.name if networks.backbone else "",
+            classifiers=manifest.classifier_kinds,
+            threshold=manifest.threshold,
             synthetic=manifest.origin.synthetic,
             devices=devices,
             update_refused=update_refused,

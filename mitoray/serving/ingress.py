@@ -1,9 +1,9 @@
-"""The ingress: it passes each request through the halves, and follows the model as it changes."""
+"""The ingress: it passes requests through the deployments, and follows the model's changes."""
 
 import asyncio
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -28,7 +28,7 @@ log = logging.getLogger("ray.serve")
 
 @dataclass(frozen=True)
 class _Served:
-    """`pipeline` has only the manifest, and never opens a network."""
+    """The model in use. Its `pipeline` has only the manifest, and never opens a network."""
 
     release: Release
     pipeline: Pipeline
@@ -36,7 +36,7 @@ class _Served:
 
 
 async def _ask(method: Any, *arguments: Any) -> Any:
-    """A call changes nothing, so one whose replica died is made again."""
+    """Calls a deployment. A call changes nothing, so one whose replica died is made again."""
     for _ in range(ATTEMPTS):
         try:
             async with asyncio.timeout(PATIENCE_S):
@@ -66,7 +66,7 @@ class Ingress(Backend):
         enter_replica()
         keep_freed_memory()
         self.deployments = {"segmentation": segmentation, "classification": classification}
-        self.surveyor, self.judge = segmentation.survey, classification.judge
+        self.proposer, self.judge = segmentation.propose, classification.judge
         self.classifier = classification.classify
         self.model, self.gate, self.metrics = model, Gate(token, max_requests), Metrics()
         self.refused: str | None = None
@@ -74,17 +74,17 @@ class Ingress(Backend):
         self.watcher = asyncio.create_task(self._watch())
 
     async def _release(self, bundle: Bundle) -> None:
-        """Requests move to the bundle only once both halves have opened it."""
+        """Moves requests to a bundle, once both deployments have opened it."""
         stored = await asyncio.to_thread(lambda: ray.put(bundle.in_memory()))
         release = Release(bundle.manifest.model_id, stored)
         opened = await asyncio.gather(
-            *(_ask(half.open, release) for half in self.deployments.values())
+            *(_ask(part.open, release) for part in self.deployments.values())
         )
         devices = dict(zip(self.deployments, opened, strict=True))
         self.served = _Served(release, Pipeline(bundle), devices)
 
     async def _watch(self) -> None:
-        """A bundle that failed twice is no copy in progress, and is tried only now and then."""
+        """Follows the model's place. A bundle that has failed twice is retried only at times."""
         looks: Counter[str] = Counter()
         while True:
             await asyncio.sleep(WATCH_S)
@@ -111,17 +111,18 @@ class Ingress(Backend):
         name = serve.get_replica_context().app_name
         deployments = (await asyncio.to_thread(serve.status)).applications[name].deployments
         return {
-            half: deployments[half].replica_states.get("RUNNING", 0) for half in self.deployments
+            part: deployments[part].replica_states.get("RUNNING", 0) for part in self.deployments
         }
 
     async def detect(self, upload: Upload, threshold: float | None) -> results.Detections:
         served = self.served
-        served.pipeline.require_segmenter()
-        survey = await _ask(self.surveyor, served.release, upload)
-        if len(survey.cells):
-            judged = await _ask(self.judge, served.release, survey.cells)
-            survey = served.pipeline.concluded(survey, judged)
-        return served.pipeline.detections(survey, threshold=threshold)
+        served.pipeline.extractor.require_segmenter()
+        scan = await _ask(self.proposer, served.release, upload)
+        if len(scan.cells):
+            cells = await _ask(self.judge, served.release, scan.cells)
+        else:
+            cells = served.pipeline.judge(scan.cells)  # which opens no network
+        return served.pipeline.count(replace(scan, cells=cells), threshold=threshold)
 
     async def segment(self, upload: Upload) -> results.Segmentation:
         return await _ask(self.deployments["segmentation"].segment, self.served.release, upload)
@@ -130,12 +131,12 @@ class Ingress(Backend):
         return await _ask(self.deployments["segmentation"].preview, self.served.release, upload)
 
     async def classify(self, uploads: list[Upload]) -> list[results.Classification]:
-        answer = await self._classified(uploads)
+        answer = await self._classify_batch(uploads)
         if isinstance(answer, MitorayError):
             raise answer
         return answer
 
     @serve.batch(max_batch_size=32, batch_wait_timeout_s=0, max_concurrent_batches=2)
-    async def _classified(self, requests: list[list[Upload]]) -> list[Any]:
-        """Requests that wait together make one hop together."""
+    async def _classify_batch(self, requests: list[list[Upload]]) -> list[Any]:
+        """Sends the requests that have waited together in one hop."""
         return await _ask(self.classifier, self.served.release, requests)

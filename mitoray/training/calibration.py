@@ -1,101 +1,152 @@
-"""Refits a model's score and threshold to a few of another lab's images."""
+"""Refits a model's probabilities and threshold to a few of another lab's images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import safetensors.numpy
 from scipy.optimize import minimize
 
-from mitoray.classifiers.linear import Arrays, fit_scaling, signed_sqrt, standardise
-from mitoray.data.samples import Sample
+from mitoray.classifiers.linear import fit_scaling, signed_sqrt, standardise
+from mitoray.data.samples import Field, Sample, count_positives
 from mitoray.data.splits import Folds
-from mitoray.evaluation.metrics import choose_threshold, count_metrics, judge
-from mitoray.inference.candidates import Candidates
-from mitoray.numerics import logit, sigmoid
-from mitoray.training.features import label_candidates
+from mitoray.device import map_in_threads
+from mitoray.evaluation.metrics import (
+    choose_threshold,
+    count_metrics,
+    label_candidates,
+    match_outcome,
+)
+from mitoray.inference.bundle import Bundle, InferenceSettings, Member, name_file
+from mitoray.inference.candidates import Cells
+from mitoray.inference.extractor import find_accepted
+from mitoray.inference.pipeline import Pipeline
+from mitoray.io.images import Raster
+from mitoray.numerics import sigmoid
+from mitoray.progress import show_progress
 
 PENALTIES = {"threshold": None, "classifier and threshold": 1000.0}
 """What may be refitted, the least first, with the penalty on the features' weights."""
 
-STEADY_SLOPE = 10.0
+SLOPE_PENALTY, INTERCEPT_PENALTY = 10.0, 0.1
+CANDIDATES_PER_MITOSIS = 5
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Every candidate of some images, with the logit that the model gives it now."""
+class LabImages:
+    """A lab's images, each with its stain and its embedded cells above `candidate_logit`."""
 
     samples: Sequence[Sample]
-    found: Sequence[Candidates]
-    features: np.ndarray
-    logits: np.ndarray
+    cells: Sequence[Cells]
+    stains: Sequence[np.ndarray | None]
+    candidate_logit: float
 
     @cached_property
-    def images(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.samples)), list(map(len, self.found)))
-
-    @cached_property
-    def labels(self) -> np.ndarray:
-        pairs = zip(self.samples, self.found, strict=True)
-        return np.concatenate([label_candidates(sample, own.points_um) for sample, own in pairs])
+    def labels(self) -> list[np.ndarray]:
+        pairs = zip(self.samples, self.cells, strict=True)
+        return [label_candidates(sample, cells.points_um) for sample, cells in pairs]
 
     @property
     def measure(self) -> str:
-        return "balanced_accuracy" if self.samples[0].is_patch else "f1"
+        return "f1" if isinstance(self.samples[0], Field) else "balanced_accuracy"
 
-    def score(self, margins: np.ndarray) -> float:
-        """Pooled over the images, with a call wherever the margin is not negative."""
-        counts = [
-            judge(sample, own.points_um, margins[self.images == index]).counts(0)
-            for index, (sample, own) in enumerate(zip(self.samples, self.found, strict=True))
-        ]
+    def score(self, models: Sequence[Pipeline]) -> float:
+        """Returns the pooled measure, with each image scored by its own model."""
+        counts = []
+        for sample, cells, model in zip(self.samples, self.cells, models, strict=True):
+            scored = model.score(
+                model.select_candidates(cells) if isinstance(sample, Field) else cells
+            )
+            outcome = match_outcome(sample, scored.points_um, scored.probabilities)
+            counts.append(outcome.count(model.manifest.threshold))
         return float(np.nan_to_num(count_metrics(*np.sum(counts, axis=0))[self.measure]))
 
 
-@dataclass(frozen=True)
-class Refit:
-    """The new logit is `slope` times the old, plus `intercept`, plus a linear model's."""
-
-    slope: float
-    intercept: float
-    linear: Arrays | None
-    threshold: float
-
-    def margins(self, rows: Rows) -> np.ndarray:
-        logits = self.slope * rows.logits + self.intercept
-        if self.linear:
-            logits += standardise(self.linear, signed_sqrt(rows.features)) @ self.linear["weights"]
-        return np.asarray(logits - logit(self.threshold))
-
-
-def refit(rows: Rows, images: np.ndarray, penalty: float | None) -> Refit:
-    """On the images of a mask. The fit starts from the model as it is, and is held near it."""
-    fitted = images[rows.images]
-    old, labels = rows.logits[fitted], rows.labels[fitted]
-    features = signed_sqrt(rows.features[fitted]) if penalty else np.empty((len(old), 0))
-    scales = fit_scaling(features)
-    inputs = np.column_stack([old, np.ones(len(old)), standardise(scales, features)])
-    penalties = np.r_[STEADY_SLOPE, 0.1, np.full(features.shape[1], penalty or 0)]
-
-    def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = old + inputs @ change
-        value = np.sum(np.logaddexp(0, logits) - labels * logits) + penalties @ change**2 / 2
-        return value, inputs.T @ (sigmoid(logits) - labels) + penalties * change
-
-    change = minimize(loss, np.zeros(len(penalties)), jac=True, method="L-BFGS-B").x
-    chances = sigmoid(old + inputs @ change)
-    mitoses = sum(len(s.mitoses_um) for s, own in zip(rows.samples, images, strict=True) if own)
-    threshold = choose_threshold(chances, mitoses, rows.measure)
-    weights = {"weights": change[2:], "bias": np.zeros(1)}
-    return Refit(
-        max(1 + change[0], 0.05), change[1], scales | weights if penalty else None, threshold
+def embed_lab_images(pipeline: Pipeline, samples: Sequence[Sample]) -> LabImages:
+    """Embeds the images' candidates. More are let through if this lab's mitoses score low."""
+    extractor, threshold = pipeline.extractor, pipeline.manifest.inference.candidate_logit
+    lowest = InferenceSettings().candidate_logit
+    lenient = replace(
+        extractor, settings=extractor.settings.model_copy(update={"candidate_logit": lowest})
     )
 
+    def propose(sample: Sample) -> tuple[Cells, np.ndarray | None]:
+        if not isinstance(sample, Field):
+            return extractor.propose_centres([sample.read()]), None
+        scan = lenient.scanner.scan(Raster.of(sample.read()))
+        logits = scan.cells.logits["segmenter"]
+        most = 50 + 10 * CANDIDATES_PER_MITOSIS * len(sample.positives_um)  # bounds the memory
+        return scan.cells[
+            (np.argsort(np.argsort(-logits)) < most) | (logits > threshold)
+        ], scan.stain
 
-def cross_validated(rows: Rows, folds: Folds, penalty: float | None) -> float:
-    """Each image is scored by a refit that did not see its fold."""
-    margins = np.empty(len(rows.logits))
-    for fold in range(len(folds.groups)):
-        held = np.array([folds.holds(fold, sample) for sample in rows.samples])
-        margins[held[rows.images]] = refit(rows, ~held, penalty).margins(rows)[held[rows.images]]
-    return rows.score(margins)
+    proposed = map_in_threads(propose, samples, pipeline.device)
+    groups, stains = zip(*show_progress("Finding candidates", len(samples), proposed), strict=True)
+    if isinstance(samples[0], Field):
+        logits = np.sort(np.concatenate([cells.logits["segmenter"] for cells in groups]))[::-1]
+        beyond_wanted = logits[CANDIDATES_PER_MITOSIS * count_positives(samples) :]
+        threshold = min(threshold, float(beyond_wanted.max(initial=lowest)))
+        groups = tuple(cells[cells.logits["segmenter"] > threshold] for cells in groups)
+    embedded = extractor.embed(Cells.join(groups))
+    return LabImages(samples, embedded.split(list(map(len, groups))), stains, threshold)
+
+
+def refit(
+    pipeline: Pipeline, lab: LabImages, images: Sequence[int], penalty: float | None
+) -> Bundle:
+    """Returns the model refitted to some of the images, and held near what it was.
+
+    With a `penalty`, it gains a linear member. `pipeline`'s bundle must be in memory.
+    """
+    manifest, ensemble = pipeline.manifest, pipeline.manifest.ensemble
+    cells = Cells.join([lab.cells[index] for index in images])
+    labels = np.concatenate([lab.labels[index] for index in images])
+    before = pipeline.compute_log_odds(cells)
+    features = signed_sqrt(cells.features) if penalty else np.empty((len(cells), 0))
+    scaling = fit_scaling(features)
+    # No member has a say on a cell that the second stage rejects.
+    is_accepted = find_accepted(cells.logits, len(cells), manifest.inference)
+    inputs = np.c_[
+        before, np.ones(len(cells)), standardise(scaling, features) * is_accepted[:, None]
+    ]
+    penalties = np.r_[SLOPE_PENALTY, INTERCEPT_PENALTY, np.full(features.shape[1], penalty or 0)]
+
+    def compute_loss(change: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = before + inputs @ change
+        loss = np.sum(np.logaddexp(0, logits) - labels * logits) + penalties @ change**2 / 2
+        return loss, inputs.T @ (sigmoid(logits) - labels) + penalties * change
+
+    bounds = [(-0.95, None)] + [(None, None)] * (len(penalties) - 1)  # the slope stays positive
+    change = minimize(compute_loss, np.zeros(len(penalties)), jac=True, bounds=bounds).x
+    slope = (1 + change[0]) * ensemble.slope
+    intercept = (1 + change[0]) * ensemble.intercept + change[1]
+    members, contents = list(ensemble.members), dict(pipeline.bundle.contents or {})
+    if penalty:
+        arrays = scaling | {"weights": change[2:] / slope, "bias": np.zeros(1)}
+        content = safetensors.numpy.save({k: v.astype(np.float32) for k, v in arrays.items()})
+        members.append(
+            Member(kind="linear", file=name_file("linear", content, ".safetensors"), parameters={})
+        )
+        contents[members[-1].file] = content
+    positives = count_positives([lab.samples[index] for index in images])
+    changes = {
+        "ensemble": ensemble.model_copy(
+            update={"members": members, "slope": slope, "intercept": intercept}
+        ),
+        "threshold": choose_threshold(sigmoid(before + inputs @ change), positives, lab.measure),
+        "inference": manifest.inference.model_copy(update={"candidate_logit": lab.candidate_logit}),
+    }
+    return replace(pipeline.bundle, manifest=manifest.model_copy(update=changes), contents=contents)
+
+
+def cross_validate(
+    pipeline: Pipeline, lab: LabImages, folds: Folds, penalty: float | None
+) -> float:
+    """Scores each image with a model that was refitted without its fold."""
+    fold_of = [folds.find(sample) for sample in lab.samples]
+    models = {}
+    for fold in set(fold_of):
+        others = [index for index, own in enumerate(fold_of) if own != fold]
+        models[fold] = Pipeline(refit(pipeline, lab, others, penalty))
+    return lab.score([models[fold] for fold in fold_of])

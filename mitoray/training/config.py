@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StringConstraints, field_validator, model_validator
 
-from mitoray.classifiers.kinds import ClassifierSettings
+from mitoray.classifiers.kinds import SPACES, ClassifierSettings, MemberKind, Parameters
 from mitoray.cluster.placement import Resources
 from mitoray.errors import UsageError
 from mitoray.io.folders import Folder
-from mitoray.models.config import (
+from mitoray.io.marks import normalise_label
+from mitoray.networks.config import (
+    ALL,
     BackboneSettings,
     FinetuneSettings,
     SecondStageSettings,
@@ -21,7 +23,6 @@ from mitoray.search.cboa import CBOA, PaperBOA, PaperCBOA
 from mitoray.search.swarm import RandomSearch, Swarm
 from mitoray.settings import Settings, read_mapping, validate
 from mitoray.storage import as_path, is_remote
-from mitoray.training.trials import SEARCHED
 
 SWARMS: dict[str, type[Swarm]] = {
     "ahba": AHBA,
@@ -31,6 +32,17 @@ SWARMS: dict[str, type[Swarm]] = {
     "boa-paper": PaperBOA,
     "random": RandomSearch,
 }
+
+
+PLAIN_ROWS: Parameters = {"layer": ALL, "pool_um": ALL, "positive_weight": 1.0, "case_balance": 0.0}
+"""What a trial varies beside its classifier's parameters, with the untuned values."""
+
+SEARCHED = (
+    *dict.fromkeys(name for space in SPACES.values() for name in space),
+    *PLAIN_ROWS,
+    "linear_share",  # these two are searched after the trials, on their stored predictions
+    "segmenter_weight",
+)
 
 
 class SearchSettings(Settings):
@@ -53,19 +65,13 @@ class SearchSettings(Settings):
         return [value] if isinstance(value, str) else value
 
     @property
-    def identity(self) -> dict[str, object]:
-        """For keys. The rarer settings count only when changed."""
-        always = self.model_dump(exclude={"stop_early", "averaged", "fixed"})
-        return always | self.model_dump(exclude_defaults=True)
-
-    @property
     def label(self) -> str:
         """What the journal calls this search: its name, and any unusual option."""
         unusual = self.model_dump(include={"agents", "chaotic_map"}, exclude_defaults=True)
         return " ".join([self.name, *(f"{key}={value}" for key, value in unusual.items())])
 
     def options(self) -> dict[str, int | str]:
-        """The arguments of this search's swarm."""
+        """Returns the arguments of this search's swarm."""
         chaotic = issubclass(SWARMS[self.name], PaperCBOA)
         extra: dict[str, int | str] = {"chaotic_map": self.chaotic_map} if chaotic else {}
         return {"agents": self.agents, "budget": self.trials, **extra}
@@ -103,8 +109,22 @@ FOR_PATCHES: Values = {
 }
 """Defaults of a run on patches alone. It has few cells to judge, so each can cost more."""
 
-FOR_FIELDS_WITH_PATCHES: Values = {"referee": {"steps": 3000}}
+FOR_FIELDS_WITH_PATCHES: Values = {"referee": {"steps": "auto"}}
 """Only a network that trains on the extra patches can make much of them."""
+
+
+class HeadSettings(Settings):
+    """A further head, whose `classes` are labels of the training data's cells."""
+
+    classes: tuple[str, ...] = Field(min_length=2)
+    classifier: MemberKind = "linear"
+
+    @field_validator("classes")
+    @classmethod
+    def _check_distinct(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(map(normalise_label, classes))) < len(classes):
+            raise ValueError("it lists a class twice")
+        return classes
 
 
 class Config(Settings):
@@ -119,6 +139,7 @@ class Config(Settings):
     backbone: BackboneSettings = BackboneSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     classifier: ClassifierSettings = ClassifierSettings()
+    heads: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")], HeadSettings] = {}
     search: SearchSettings = SearchSettings()
     resources: Resources = Resources()
 
@@ -136,7 +157,7 @@ class Config(Settings):
 
 
 def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
-    """Later layers win, key by key. A key may be a dotted path."""
+    """Merges layers of settings, of which later ones win key by key. A key may be a dotted path."""
     result = dict(base)
     for layer in layers:
         for key, value in layer.items():
@@ -150,7 +171,7 @@ def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
 
 
 def read_config_file(path: Path) -> Values:
-    """A relative folder is looked for beside the file, and then in the working directory."""
+    """Reads a configuration. A relative folder is sought beside it, then in the working one."""
     if not path.is_file():
         raise UsageError(f"{path}: no such configuration file. Check the path.")
     values = merge_settings({}, read_mapping(path))
@@ -166,7 +187,7 @@ def read_config_file(path: Path) -> Values:
 
 
 def list_folder_entries(listed: Any) -> list[Values]:
-    """One folder or several, each as a path or with its settings."""
+    """Returns one folder or several, given as paths or with settings, as a list of settings."""
     entries = listed if isinstance(listed, list | tuple) else [listed] * (listed is not None)
     return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
 
@@ -192,6 +213,7 @@ def add_folders(values: Values, key: str, given: Any) -> Values:
 
 
 def resolve(values: Values, defaults: Values | None = None) -> Config:
+    """Completes settings with their preset's and with `defaults`, and checks them."""
     preset = str(values.get("preset", "default"))
     if preset not in PRESETS:
         raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")

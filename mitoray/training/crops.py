@@ -1,175 +1,196 @@
-"""Training crops for the segmenter: where they are drawn, how they vary, what they should give."""
+"""Training crops: where they are drawn, how they vary, and what a network should say of them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
+import shapely
 
-from mitoray.data.samples import Sample, View
+from mitoray.data.samples import Field, LabelledCell, Patch, Sample, count_positives
 from mitoray.data.transforms import draw_affine, restain, vary_appearance, warp
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
-from mitoray.inference.candidates import Candidates, Segmenter, peaks
-from mitoray.io.images import Image
-from mitoray.models.config import STRIDE_PX, SecondStageConfig, TrainingSettings
-from mitoray.progress import show_progress
+from mitoray.inference.candidates import find_peaks
+from mitoray.inference.scanning import Scanner
+from mitoray.io.images import Level, Pyramid, Raster
+from mitoray.networks.config import STRIDE_PX, PatchSize
 
 DISC_UM, IGNORED_UM = 3.5, 6.5
+"""A marked point's target is a disc. The ring around it, up to the second radius, is ignored."""
+
+CELL_REACH_UM = 30
+"""No outline reaches this far from its cell's centre."""
+
 NEIGHBOURS_UM = 9.0, 24.0
 """Cells this far from a patch's centre are taken for no mitoses; further ones stay unknown.
 
 They are the only look-alikes in the colours of a set of positive patches.
 """
 
-MINING_MM2, MINING_PATCHES, MINING_CUT = 40, 5000, -3.0
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Pixels, targets, and a mask of the targets that are known."""
+
+Centres = dict[str, np.ndarray]
+"""Crop centres by their source, as rows of the sample's index, x and y."""
 
 
 @dataclass(frozen=True)
-class Diet:
-    """`shares` are relative weights of the kinds of place; one that the data lacks drops out."""
+class Sampling:
+    """How one network's crops are drawn.
 
-    shares: Mapping[str, float]
+    `weights` are relative, by source of centres; a source that the data lacks drops out. A `dense`
+    network has a target for each cell of its map, and another has one for the crop's centre.
+    """
+
+    weights: Mapping[str, float]
+    size: PatchSize
+    shift_um: float
     most_shrunk: float
-    mined_per_mitosis: int
+    stain_jitter: float
+    mined_per_mitosis: float
+    mining_logit: float = -3.0
+    dense: bool = True
 
 
-SEGMENTER_DIET = Diet(
-    {
-        "mitoses": 0.40,
-        "false alarms": 0.38,
-        "look-alikes": 0.10,
-        "dark nuclei": 0.16,
-        "anywhere": 0.06,
-        "patches": 0.20,
-        "neighbours": 0.08,
-    },
-    most_shrunk=1.5,  # other labs' mitoses are missed more for being small than for their colour
-    mined_per_mitosis=4,
-)
-DIET_WITH_PATCHES = replace(SEGMENTER_DIET, most_shrunk=1.3)
-REFEREE_DIET = Diet(
-    {
-        "mitoses": 0.25,
-        "false alarms": 0.40,
-        "look-alikes": 0.05,
-        "dark nuclei": 0.03,
-        "anywhere": 0.01,
-        "patches": 0.25,
-        "neighbours": 0.12,
-    },
-    most_shrunk=1.2,
-    mined_per_mitosis=10,
-)
+class CropSampler:
+    """Draws batches from cached images. A crop depends only on the seed, its step and its row."""
 
-
-class CropSource:
     def __init__(
-        self, samples: Sequence[Sample], settings: TrainingSettings, rng: np.random.Generator
+        self, samples: Sequence[Sample], rasters: Sequence[Raster], sampling: Sampling, seed: int
     ) -> None:
-        self.samples, self.settings, self.rng = samples, settings, rng
-        self.images = [
-            View(s).read().at(settings.mpp) for s in show_progress("Loading images", items=samples)
-        ]
-        self.fields = [index for index, sample in enumerate(samples) if not sample.is_patch]
-        self.patches = [index for index, sample in enumerate(samples) if sample.is_patch]
-        self.diet = DIET_WITH_PATCHES if self.patches else SEGMENTER_DIET
-        if isinstance(settings, SecondStageConfig):
-            self.diet = REFEREE_DIET
-        self.places = {
-            "mitoses": _places({i: samples[i].mitoses_um for i in self.fields}),
-            "look-alikes": _places({i: samples[i].lookalikes_um for i in self.fields}),
-            "dark nuclei": _places({i: self._dark_nuclei(i) for i in self.fields}),
-            "anywhere": _places({i: self._anywhere(i) for i in self.fields}),
-            "patches": _places({i: samples[i].centre_um for i in self.patches}),
-            "neighbours": _places({}),
-            "false alarms": _places({}),
+        self.samples = samples
+        self.rasters = rasters
+        self.sampling = sampling
+        self.seed = seed
+        self.mined: Centres = {}
+        fields = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Field)}
+        patches = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Patch)}
+        self.fixed: Centres = {
+            "mitoses": _stack({i: field.positives_um for i, field in fields.items()}),
+            "look-alikes": _stack({i: field.negatives_um for i, field in fields.items()}),
+            "dark nuclei": _stack({i: _find_dark_nuclei(rasters[i]) for i in fields}),
+            "anywhere": _stack({i: self._scatter_points(i) for i in fields}),
+            "positive patches": _stack({i: patch.positives_um for i, patch in patches.items()}),
+            "negative patches": _stack({i: patch.negatives_um for i, patch in patches.items()}),
         }
-        cells = (np.arange(settings.crop_px // STRIDE_PX) + 0.5) * STRIDE_PX - settings.crop_px / 2
-        self.cells_px = np.stack(np.meshgrid(cells, cells), axis=-1).reshape(-1, 2)
+        side_px = sampling.size[0]
+        cells = (np.arange(side_px // STRIDE_PX) + 0.5) * STRIDE_PX - side_px / 2
+        self._cells_px = np.stack(np.meshgrid(cells, cells), axis=-1).reshape(-1, 2)
 
-    def batch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Pixels, targets, and a mask of the cells whose target is known."""
-        kinds = [kind for kind, places in self.places.items() if len(places)]
-        shares = np.array([self.diet.shares[kind] for kind in kinds])
-        drawn = self.rng.choice(kinds, self.settings.crops_per_step, p=shares / shares.sum())
-        crops = [self._crop(self.rng.choice(self.places[kind])) for kind in drawn]
+    def draw_batch(self, step: int, rows: range) -> Batch:
+        """Draws some rows of a step's batch. Workers that train together each take their own."""
+        sources = {name: own for name, own in (self.fixed | self.mined).items() if len(own)}
+        edges = np.cumsum([self.sampling.weights.get(name, 0) for name in sources])
+        crops = []
+        for row in rows:
+            rng = np.random.default_rng([self.seed, step, row])
+            centres = list(sources.values())[edges.searchsorted(rng.random() * edges[-1], "right")]
+            index, *point_um = centres[rng.integers(len(centres))]
+            crops.append(self._draw_crop(int(index), np.array(point_um), rng))
         pixels, targets, known = map(np.stack, zip(*crops, strict=True))
         return pixels, targets, known
 
-    def mine(self, segmenter: Segmenter, restained: bool = False) -> None:
-        """Adds the places where `segmenter` is most wrong to those that crops are drawn from."""
-        order = self.rng.permutation(self.fields)
-        area_before = np.cumsum([0] + [self.samples[i].area_mm2 for i in order[:-1]])
-        points, logits, neighbours = {}, [], {}
-
-        def seen(index: int) -> Candidates:
-            image = self.images[index]
-            if restained:
-                image = Image(restain(image.pixels, self.rng), image.mpp)
-            return segmenter.candidates(image, MINING_CUT)
-
-        for index in show_progress("Mining false alarms", items=order[area_before < MINING_MM2]):
-            found = seen(index)
-            gaps = nearest_distance(found.points_um, self.samples[index].mitoses_um)
-            wrong = found[gaps > MATCH_RADIUS_UM]
-            points[index] = wrong.points_um
-            logits.append(wrong.logits)
-        for index in self.rng.permutation(self.patches)[:MINING_PATCHES]:
-            own_um = seen(index).points_um
-            gaps = nearest_distance(own_um, self.samples[index].centre_um)
-            neighbours[index] = own_um[(gaps > NEIGHBOURS_UM[0]) & (gaps < NEIGHBOURS_UM[1])]
-        self.places["neighbours"] = np.vstack([self.places["neighbours"], _places(neighbours)])
-        count = self.diet.mined_per_mitosis * len(self.places["mitoses"])
-        worst = _places(points)[np.argsort(-np.concatenate(logits))[:count]]
-        self.places["false alarms"] = np.vstack([self.places["false alarms"], worst])
-
-    def _anywhere(self, index: int) -> np.ndarray:
-        count = 1 + int(500 * self.samples[index].area_mm2)
-        return self.rng.random((count, 2)) * self.images[index].size_um
-
-    def _dark_nuclei(self, index: int) -> np.ndarray:
-        coarse = self.images[index].at(2.0)
-        darkness = 255 - cv2.GaussianBlur(coarse.pixels[..., 0].astype(np.float32), (0, 0), 1)
-        return peaks(darkness / 255, coarse.mpp, float(np.quantile(darkness, 0.97)) / 255).points_um
-
-    def _crop(self, place: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        sample, image = self.samples[int(place[0])], self.images[int(place[0])]
-        side_px = self.settings.crop_px
-        centre_um = place[1:] + self.rng.uniform(-0.3, 0.3, 2) * side_px * image.mpp
-        turn = draw_affine(self.rng, self.diet.most_shrunk)
-        pixels = warp(image.pixels, centre_um / image.mpp, turn, side_px)
-        cells_um = centre_um + self.cells_px @ turn.T * image.mpp
-        gaps = _gaps_um(cells_um, sample, centre_um, side_px * image.mpp)
-        known = (gaps <= DISC_UM) | (gaps > IGNORED_UM)
-        known &= ((cells_um >= 0) & (cells_um <= image.size_um)).all(axis=1)
-        if sample.is_patch:
-            known &= nearest_distance(cells_um, sample.centre_um) <= NEIGHBOURS_UM[1]
-        shape = (side_px // STRIDE_PX,) * 2
-        pixels = vary_appearance(pixels, self.rng, self.settings.stain_jitter)
-        return pixels, (gaps <= DISC_UM).reshape(shape), known.reshape(shape)
-
-
-def _gaps_um(
-    cells_um: np.ndarray, sample: Sample, near_um: np.ndarray, reach_um: float
-) -> np.ndarray:
-    """From each cell to a mitosis, such that a drawn outline lies where a disc's edge would."""
-    centres = sample.mitoses_um[nearest_distance(sample.mitoses_um, near_um[None]) < 2 * reach_um]
-    rings = [ring for ring in sample.outlines_um if np.hypot(*(ring[0] - near_um)) < 2 * reach_um]
-    gaps = np.full(len(cells_um), np.inf)
-    if rings:
-        import shapely
-
-        drawn = shapely.multipolygons([shapely.Polygon(ring) for ring in rings])
-        # Its centre stays a target, so that no outline slips between the cells.
-        inside = shapely.intersects_xy(drawn, *cells_um.T) | (
-            nearest_distance(cells_um, centres) < 1.5
+    def find_false_alarms(self, scanner: Scanner, index: int, restained: bool) -> np.ndarray:
+        """Returns a sample's candidates that are no mitosis, as rows of index, x, y and logit."""
+        sample, raster = self.samples[index], self.rasters[index]
+        settings = scanner.settings.model_copy(
+            update={"candidate_logit": self.sampling.mining_logit}
         )
-        gaps = np.where(inside, 0, DISC_UM + shapely.distance(drawn, shapely.points(cells_um)))
-        centres = centres[~shapely.intersects_xy(shapely.buffer(drawn, DISC_UM), *centres.T)]
-    return np.minimum(gaps, nearest_distance(cells_um, centres))
+        scanner = Scanner(replace(scanner.segmenter, settings=settings))
+        cells = scanner.scan(_restain(raster, [self.seed, index]) if restained else raster).cells
+        if isinstance(sample, Field):
+            cells = cells[nearest_distance(cells.points_um, sample.positives_um) > MATCH_RADIUS_UM]
+        else:
+            gaps_um = nearest_distance(cells.points_um, sample.points_um)
+            cells = cells[(gaps_um > NEIGHBOURS_UM[0]) & (gaps_um < NEIGHBOURS_UM[1])]
+        return np.c_[np.full(len(cells), index), cells.points_um, cells.logits["segmenter"]]
+
+    def add_false_alarms(self, rows: np.ndarray) -> None:
+        """Draws from then on around the fields' worst false alarms, and all of the patches'."""
+        rows = rows[np.lexsort((rows[:, 0], -rows[:, 3])), :3]
+        is_field = np.array([isinstance(sample, Field) for sample in self.samples])
+        in_field = is_field[rows[:, 0].astype(int)]
+        fields = [sample for sample in self.samples if isinstance(sample, Field)]
+        count = round(self.sampling.mined_per_mitosis * count_positives(fields))
+        for name, new in ("false alarms", rows[in_field][:count]), ("neighbours", rows[~in_field]):
+            self.mined[name] = np.vstack([self.mined.get(name, new[:0]), new])
+
+    def _scatter_points(self, index: int) -> np.ndarray:
+        count = 1 + int(500 * self.samples[index].area_mm2)
+        shares = np.random.default_rng([self.seed, index]).random((count, 2))
+        return np.asarray(shares * self.rasters[index].bounds_um[1])
+
+    def _draw_crop(self, index: int, point_um: np.ndarray, rng: np.random.Generator) -> Batch:
+        sample, raster, sampling = self.samples[index], self.rasters[index], self.sampling
+        side_px, mpp = sampling.size
+        centre_um = point_um + rng.uniform(-sampling.shift_um, sampling.shift_um, 2)
+        affine_um = draw_affine(rng, sampling.most_shrunk) * mpp
+        reach_um = np.abs(affine_um).sum(axis=1) * side_px / 2 + 3 * raster.mpp
+        window, origin_um = raster.region(
+            np.array([centre_um - reach_um, centre_um + reach_um]), mpp
+        )
+        centre_px = (centre_um - origin_um) / raster.mpp
+        pixels = warp(window.pixels, centre_px, affine_um / raster.mpp, side_px)
+        pixels = vary_appearance(pixels, rng, sampling.stain_jitter)
+        if not sampling.dense:
+            is_positive = nearest_distance(point_um[None], sample.positives_um) <= MATCH_RADIUS_UM
+            return pixels, is_positive, np.ones(1, bool)
+
+        cells_um = centre_um + self._cells_px @ affine_um.T
+        gaps_um = _measure_gaps(cells_um, sample)
+        known = (gaps_um <= DISC_UM) | (gaps_um > IGNORED_UM)
+        known &= ((cells_um >= 0) & (cells_um <= raster.bounds_um[1])).all(axis=1)
+        if isinstance(sample, Patch):
+            known &= nearest_distance(cells_um, sample.points_um) <= NEIGHBOURS_UM[1]
+        shape = (side_px // STRIDE_PX,) * 2
+        return pixels, (gaps_um <= DISC_UM).reshape(shape), known.reshape(shape)
 
 
-def _places(points_um: dict[int, np.ndarray]) -> np.ndarray:
-    """Rows of (image, x, y)."""
+def _measure_gaps(cells_um: np.ndarray, sample: Sample) -> np.ndarray:
+    """Returns each cell's distance to a mitosis, where that is short.
+
+    An outline lies where a disc's edge would.
+    """
+    gaps_um = np.full(len(cells_um), math.inf)
+    low_um, high_um = cells_um.min(axis=0) - CELL_REACH_UM, cells_um.max(axis=0) + CELL_REACH_UM
+    is_near = ((sample.points_um > low_um) & (sample.points_um < high_um)).all(axis=1)
+    for index in np.flatnonzero(is_near):
+        if (cell := sample.cells[index]).positive:
+            own_um = np.hypot(cells_um[:, 0] - cell.x_um, cells_um[:, 1] - cell.y_um)
+            if cell.outlines_um:
+                drawn, reach_um = _build_outline(cell)
+                # Its centre stays a target, so that no outline slips between the cells.
+                close = (own_um >= 1.5) & (own_um <= reach_um + IGNORED_UM)
+                own_um[close] = DISC_UM + shapely.distance(drawn, shapely.points(cells_um[close]))
+            gaps_um = np.minimum(gaps_um, own_um)
+    return gaps_um
+
+
+@lru_cache(4096)
+def _build_outline(cell: LabelledCell) -> tuple[Any, float]:
+    """Returns a cell's drawn shape, and how far that reaches from its centre."""
+    offsets_um = np.vstack(cell.outlines_um) - (cell.x_um, cell.y_um)
+    drawn = shapely.multipolygons(list(map(shapely.Polygon, cell.outlines_um)))
+    return drawn, float(np.hypot(*offsets_um.T).max())
+
+
+def _find_dark_nuclei(raster: Raster) -> np.ndarray:
+    coarse = raster.cut(raster.bounds_px).at(2.0)
+    darkness = 1 - cv2.GaussianBlur(coarse.pixels[..., 0] / np.float32(255), (0, 0), 1)
+    return find_peaks(darkness, coarse.mpp, float(np.quantile(darkness, 0.97)), spacing_um=6)[0]
+
+
+def _restain(raster: Raster, seed: Sequence[int]) -> Raster:
+    (level,) = raster.pyramid.levels
+    restained = Level(
+        level.size_px, lambda box: restain(level.read(box), np.random.default_rng(seed))
+    )
+    return Raster(Pyramid([restained]), raster.mpp)
+
+
+def _stack(points_um: dict[int, np.ndarray]) -> np.ndarray:
     rows = [np.insert(points, 0, index, axis=1) for index, points in points_um.items()]
     return np.vstack([np.empty((0, 3)), *rows])

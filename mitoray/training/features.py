@@ -1,175 +1,268 @@
-"""The feature table."""
+"""The feature cache, the stage that fills it, and the table that classifiers learn from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel
 
 from mitoray.classifiers.kinds import Parameters
-from mitoray.cluster.workers import Workers
-from mitoray.data.samples import Sample, View
+from mitoray.data.samples import Field, Patch, Sample, View, count_positives
+from mitoray.data.splits import Folds
 from mitoray.errors import MitorayError
-from mitoray.evaluation.metrics import Ranking, judge
-from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
-from mitoray.inference.bundle import NetworkFiles
-from mitoray.inference.candidates import LOWEST_LOGIT, Candidates, Segmenter, tissue_of
-from mitoray.inference.extractor import Embedder, Referee
-from mitoray.inference.familiarity import look_of
-from mitoray.inference.pipeline import centre_candidates
-from mitoray.models.config import (
-    BackboneConfig,
-    Columns,
-    FeatureLayout,
-    SecondStageConfig,
-    SegmenterConfig,
-)
-from mitoray.models.engines import Runner, open_network
-from mitoray.progress import Curve
-from mitoray.storage import compute_key, read_whole, write_atomically
+from mitoray.evaluation.metrics import Outcome, Ranking, label_candidates, match_outcome
+from mitoray.inference.bundle import InferenceSettings
+from mitoray.inference.candidates import Cells
+from mitoray.inference.extractor import Extractor
+from mitoray.inference.familiarity import fit_reference, measure_stain
+from mitoray.inference.scanning import find_tissue
+from mitoray.io.images import Raster
+from mitoray.networks.config import FeatureLayout, select_columns
+from mitoray.progress import log
+from mitoray.storage import compute_key, read_if_present, write_atomically
 from mitoray.training.plan import Plan
-from mitoray.training.run import Run
+from mitoray.training.stages import Context, Output, Stage
 
-Arrays = dict[str, np.ndarray]
-
-
-class ArrayCache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def get(self, key: str) -> Arrays | None:
-        try:
-            return safetensors.numpy.load(read_whole(self._path(key)))
-        except (FileNotFoundError, safetensors.SafetensorError):
-            return None
-
-    def put(self, key: str, arrays: Arrays) -> None:
-        packed = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_atomically(self._path(key), safetensors.numpy.save(packed))
-
-    def _path(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.safetensors"
-
-
-Shape = TypeVar("Shape", SecondStageConfig, SegmenterConfig, BackboneConfig)
-NOTES = "network.json"
-
-
-class NetworkNotes(BaseModel, Generic[Shape]):
-    """`channels` are those of each of a backbone's layers."""
-
-    shape: Shape
-    files: NetworkFiles
-    curve: Curve | None
-    channels: tuple[int, ...] = ()
-
-
-class SegmenterNotes(NetworkNotes[SegmenterConfig]):
-    pass
-
-
-class RefereeNotes(NetworkNotes[SecondStageConfig]):
-    pass
-
-
-class BackboneNotes(NetworkNotes[BackboneConfig]):
-    pass
-
-
-NOTES_OF: dict[type, Any] = {
-    SegmenterConfig: SegmenterNotes,
-    SecondStageConfig: RefereeNotes,
-    BackboneConfig: BackboneNotes,
-}
-"""Named classes, which unlike a generic's instances can be sent to a worker."""
-
-
-@dataclass
-class Network(Generic[Shape]):
-    """Whole in memory, so it can go to and from a node that does not see the run."""
-
-    notes: NetworkNotes[Shape]
-    contents: dict[str, bytes]
-    device: str = "cpu"
-
-    @cached_property
-    def runner(self) -> Runner:
-        notes = self.notes
-        return open_network(notes.shape, notes.files, self.contents.__getitem__, self.device)
-
-
-def is_stored(folder: Path) -> bool:
-    return (folder / NOTES).exists()
-
-
-@dataclass
-class StoredNetwork(Generic[Shape]):
-    folder: Path
-    kind: type[Shape]
-
-    @cached_property
-    def notes(self) -> NetworkNotes[Shape]:
-        return NOTES_OF[self.kind].model_validate_json((self.folder / NOTES).read_bytes())
-
-    @cached_property
-    def identity(self) -> object:
-        """What its outputs depend on. The file's name is the digest of the weights."""
-        return self.notes.files.safetensors, self.notes.shape.model_dump()
-
-    def load(self, device: str = "cpu") -> Network[Shape]:
-        names = self.notes.files.model_dump().values()
-        contents = {name: (self.folder / name).read_bytes() for name in names}
-        return Network(self.notes, contents, device)
-
-    def store(self, network: Network[Shape]) -> None:
-        """The notes come last: without them there is no network."""
-        for name, content in network.contents.items():
-            write_atomically(self.folder / name, content)
-        write_atomically(self.folder / NOTES, network.notes.model_dump_json(indent=1))
-
-
-Embedded = tuple[Sample, Candidates, np.ndarray, np.ndarray | None]
-"""With the candidates' features and, if there is a referee, its verdicts."""
-
+NETWORKS = ("segmenter", "referee", "backbone")
+HIGHEST_CANDIDATE_LOGIT = -3.0
+ROW_BYTES = 6200  # of the default backbone's features
+PATCHES_IN_A_REFERENCE = 256
 FEW_ROWS = 20.0
 """Added to the size of every case, so that balancing does not blow up the smallest."""
+
+Arrays = dict[str, np.ndarray]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """A view's embedded cells, in its sample's coordinates, and its stain."""
+
+    view: View
+    cells: Cells
+    stain: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class _ExtractionJob:
+    """Takes a view through the first half of the inference path, or embeds given points of it."""
+
+    extractor: Extractor
+
+    def __call__(self, task: tuple[View, np.ndarray | None]) -> Arrays:
+        view, points_um = task
+        image, extractor, settings = view.read(), self.extractor, self.extractor.settings
+        stain = None
+        if points_um is not None:
+            cells = extractor.embed(extractor.propose_at(image, points_um))
+        elif isinstance(view.sample, Patch):
+            cells = extractor.embed(extractor.propose_centres([image]))
+            tissue = find_tissue(image.at(settings.tissue_cell_um).pixels, settings, settings.glass)
+            stain = measure_stain(image, tissue)
+        else:
+            scan = extractor.scanner.scan(Raster.of(image), extractor.embed)
+            cells, stain = scan.cells, scan.stain
+        arrays = {"points_um": view.to_sample(cells.points_um), "features": cells.features}
+        arrays |= cells.logits | {"stain": stain}  # type: ignore[arg-type]
+        return {name: array for name, array in arrays.items() if array is not None}
+
+
+class FeatureCache:
+    """Embedded cells of each view, under a key of all that produced them.
+
+    Only the command's own process touches the files. Workers compute what is lacking.
+    """
+
+    def __init__(self, context: Context, inputs: Output) -> None:
+        self.folder = context.run.folder / "features"
+        self.workers = context.workers
+        self.inputs = inputs
+        extractor = inputs.make_extractor("cpu")
+        self.networks = extractor.networks
+        sources = extractor.networks.model_dump(), extractor.settings.model_dump()
+        self.key = compute_key(FeaturesStage.version, sources)
+
+    def extract(
+        self,
+        views: Sequence[View],
+        label: str,
+        then: Callable[[Extracted], Result],
+        points_um: Sequence[np.ndarray] | None = None,
+    ) -> list[Result]:
+        """Returns what `then` makes of each view's candidates, or else of its given points."""
+        tasks = [(view, points_um[i] if points_um else None) for i, view in enumerate(views)]
+        found = {}
+        for index, task in enumerate(tasks):
+            if arrays := read_arrays(self._path(*task)):
+                found[index] = then(_unpack(views[index], arrays))
+        if missing := [index for index in range(len(tasks)) if index not in found]:
+            job = _ExtractionJob(self.inputs.make_extractor(self.workers.device))
+            results = self.workers.map(label, job, [tasks[index] for index in missing])
+            for index, arrays in zip(missing, results, strict=True):
+                self.store(arrays, *tasks[index])
+                found[index] = then(_unpack(views[index], arrays))
+        return [found[index] for index in range(len(tasks))]
+
+    def store(self, arrays: Arrays, view: View, points_um: np.ndarray | None = None) -> None:
+        packed = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        write_atomically(self._path(view, points_um), safetensors.numpy.save(packed))
+
+    def _path(self, view: View, points_um: np.ndarray | None) -> Path:
+        points = None if points_um is None else points_um.tolist()
+        return locate_entry(self.folder, compute_key(self.key, view.identity, points))
+
+
+def locate_entry(folder: Path, key: str) -> Path:
+    return folder / key[:2] / f"{key}.safetensors"
+
+
+def read_arrays(path: Path) -> Arrays | None:
+    """Reads an entry of the cache, or returns None if it is missing or damaged."""
+    try:
+        return safetensors.numpy.load(read_if_present(path) or b"")
+    except safetensors.SafetensorError:
+        return None
+
+
+def _unpack(view: View, arrays: Arrays) -> Extracted:
+    logits = {name: arrays[name] for name in NETWORKS if name in arrays}
+    cells = Cells(arrays["points_um"], logits, features=arrays.get("features", np.empty((0, 0))))
+    return Extracted(view, cells, arrays.get("stain"))
+
+
+def halve_precision(found: Extracted) -> Extracted:
+    largest = np.finfo(np.float16).max
+    features = found.cells.features.clip(-largest, largest).astype(np.float16)
+    return replace(found, cells=replace(found.cells, features=features))
+
+
+class FeaturesStage(Stage):
+    """Sets the candidates' threshold, chooses the views for the table, and caches their features."""
+
+    name = "features"
+    inputs = NETWORKS
+
+    def describe(self) -> object:
+        config, plan = self.config, self.plan
+        examples = [(s.key, plan.folds.find(s), s in plan.validation) for s in plan.examples]
+        settings = config.classifier.model_dump(include={"copies", "max_rows"})
+        return examples, settings, config.segmenter.candidates_per_mitosis, config.seed
+
+    def estimate_stored_bytes(self) -> int:
+        def count_rows(samples: Sequence[Sample]) -> float:
+            fields = [sample for sample in samples if isinstance(sample, Field)]
+            candidates = self.config.segmenter.candidates_per_mitosis * count_positives(fields)
+            return candidates + len(samples) - len(fields)
+
+        classifier = self.config.classifier
+        training = min(
+            classifier.max_rows, count_rows(self.plan.examples) * (1 + classifier.copies)
+        )
+        return round(ROW_BYTES * (training + count_rows(self.plan.test.samples)))
+
+    def run(self, inputs: Output, context: Context) -> Output:
+        output, views = Output(), self.plan.list_views()
+        if fields := self.plan.training.fields:
+            cache = FeatureCache(context, context.read_outputs(["segmenter"]))
+            peaks = cache.extract(
+                list(map(View, fields)),
+                "Finding candidates",
+                lambda own: own.cells.logits["segmenter"],
+            )
+            threshold = choose_candidate_logit(peaks, self.plan)
+            rows = {
+                field: int(np.sum(own > threshold))
+                for field, own in zip(fields, peaks, strict=True)
+            }
+            output.manifest["inference"] = {"candidate_logit": threshold}
+            output.details["views"] = chosen = self._choose_views(views, rows)
+            views = [views[index] for index in chosen]
+        cache = FeatureCache(context, Output.merge([inputs, output]))
+        cache.extract(views, "Features", lambda _: None)
+        if cache.networks.referee and (patches := self.plan.training.patches):
+            some = patches[:: -(-len(patches) // PATCHES_IN_A_REFERENCE)]
+            found = cache.extract(list(map(View, some)), "Measuring the patches", lambda own: own)
+            features = Cells.join([own.cells for own in found]).features
+            reference = fit_reference([own.stain for own in found], features)
+            output.manifest["references"] = [reference.model_dump()]
+        return output
+
+    def _choose_views(self, views: Sequence[View], rows: dict[Field, int]) -> list[int]:
+        """Returns the numbers of the views that fit in `max_rows`: originals first, then copies.
+
+        They are drawn at random, but each fold keeps an image with a positive, in validation and
+        outside it.
+        """
+        order = np.random.default_rng(self.config.seed).permutation(len(views)).tolist()
+        order.sort(key=lambda index: views[index].copy)
+        kept: dict[object, int] = {}
+        for index in order:
+            if len((sample := views[index].sample).positives_um):
+                kept.setdefault(
+                    (self.plan.folds.find(sample), sample in self.plan.validation), index
+                )
+        sizes = [rows.get(views[index].sample, 1) for index in order]  # type: ignore[arg-type]
+        count = int(np.sum(np.cumsum(sizes) <= self.config.classifier.max_rows))
+        chosen = sorted({*order[:count], *kept.values()})
+        if len(chosen) < len(views):
+            log.info(
+                f"The classifier learns from {len(chosen)} of {len(views)} images and restained"
+                " copies. Raise classifier.max_rows for more."
+            )
+        return chosen
+
+
+def choose_candidate_logit(peak_logits: Sequence[np.ndarray], plan: Plan) -> float:
+    """Returns the logit that lets a fixed number of the fields' peaks through for each mitosis.
+
+    Recall would be no guide: on the segmenter's own training images it is near perfect at any.
+    """
+    logits = np.sort(np.concatenate(peak_logits))[::-1]
+    mitoses = count_positives(plan.training.fields)
+    wanted = round(plan.config.segmenter.candidates_per_mitosis * mitoses)
+    lowest = InferenceSettings().candidate_logit
+    return min(HIGHEST_CANDIDATE_LOGIT, float(logits[wanted:].max(initial=lowest)))
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Row numbers to fit on and to predict, and the views that the predicted rows make up."""
+    """The numbers of the rows to fit on, and the images to score with the rows of each."""
 
     fitted: np.ndarray
-    predicted: np.ndarray
-    views: list[tuple[Sample, slice]]
+    images: list[tuple[Sample, np.ndarray]]
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return np.concatenate([rows for _, rows in self.images])
 
 
 @dataclass(frozen=True)
-class Study:
-    """A row for each candidate of each view. `key` changes whenever a trial's score could."""
+class FeatureTable:
+    """A row for each cell of each view, with folds: all that a trial needs.
+
+    `key` changes whenever a trial's score could. The features are in half precision. In a table
+    that `is_detection`, the rows are fields' candidates, which may have missed some mitoses.
+    """
 
     key: str
-    features: np.ndarray
-    layout: FeatureLayout
-    cases: np.ndarray
-    points_um: np.ndarray
-    prior: np.ndarray
-    verdicts: np.ndarray | None
+    cells: Cells
     labels: np.ndarray
+    cases: np.ndarray
+    stains: list[np.ndarray | None]
+    layout: FeatureLayout
     folds: list[Fold]
-    segmenter_weight: float
-    patches_only: bool
+    is_detection: bool
     seed: int
 
-    def columns(self, parameters: Parameters) -> Columns:
-        return self.layout.columns(parameters["layer"], parameters["pool_um"])
+    def select(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
+        """Returns the features of some rows, in the columns that a trial has chosen."""
+        columns = self.layout.columns(parameters["layer"], parameters["pool_um"])
+        return select_columns(self.cells.features[rows], columns)
 
-    def weights(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
-        """With a mean of 1. At a `case_balance` of 1, large cases count about equally."""
+    def weigh(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
+        """Returns weights with a mean of 1. At a `case_balance` of 1, large cases count equally."""
         labels = self.labels[rows]
         groups = 2 * self.cases[rows] + labels
         weights = (np.bincount(groups)[groups] + FEW_ROWS) ** -float(parameters["case_balance"])
@@ -177,205 +270,76 @@ class Study:
         weights[~labels] /= weights[~labels].mean()
         return np.asarray(weights / weights.mean())
 
-    def ranking(self, scores: np.ndarray, folds: Sequence[Fold]) -> Ranking:
-        views = (view for fold in folds for view in fold.views)
-        return Ranking([judge(s, self.points_um[rows], scores[rows]) for s, rows in views])
+    def score_fold(self, scores: np.ndarray, fold: Fold) -> float:
+        """Returns the average precision of a detection table's fold, or else its AUC."""
+        points_um = self.cells.points_um
+        if self.is_detection:
+            outcomes = [match_outcome(s, points_um[rows], scores[rows]) for s, rows in fold.images]
+            return Ranking(outcomes).average_precision()
+        rows = fold.predicted
+        labels = self.labels[rows]
+        sample = fold.images[0][0]
+        return Ranking(
+            [Outcome(sample, points_um[rows], scores[rows], labels - 1, labels.sum())]
+        ).auc()
 
-    def fold_score(self, scores: np.ndarray, fold: Fold) -> float:
-        """Average precision; AUC for patches."""
-        ranking = self.ranking(scores, [fold])
-        return ranking.auc() if self.patches_only else ranking.average_precision()
+
+def build_table(
+    cache: FeatureCache, found: Sequence[Extracted], labels: np.ndarray, folds: Folds, seed: int
+) -> FeatureTable:
+    """Joins extracted views into a table that scores classification. Without folds, all are one."""
+    samples = [own.view.sample for own in found]
+    sizes = [len(own.cells) for own in found]
+    images = list(zip(samples, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True))
+    fold_of = [folds.find(sample) for sample in samples]
+    own_folds = []
+    for fold in range(len(folds.groups)):
+        is_held = [own == fold for own in fold_of]
+        held = [image for image, inside in zip(images, is_held, strict=True) if inside]
+        own_folds.append(Fold(np.flatnonzero(~np.repeat(is_held, sizes)), held))
+    cells = Cells.join([own.cells for own in found])
+    backbone = cache.networks.backbone
+    assert backbone and backbone.config.layers
+    shape = backbone.config.layers, backbone.channels, backbone.config.pool_um
+    content = [(sample.key, sample.case) for sample in samples]
+    return FeatureTable(
+        key=compute_key(cache.key, content, sizes, fold_of, seed),
+        cells=cells,
+        labels=labels,
+        cases=np.repeat(np.unique([s.case for s in samples], return_inverse=True)[1], sizes),
+        stains=[own.stain for own in found if not own.view.copy],
+        layout=FeatureLayout(*shape, cells.features.shape[1]),
+        folds=own_folds or [Fold(np.arange(len(labels)), images)],
+        is_detection=False,
+        seed=seed,
+    )
 
 
-def label_candidates(sample: Sample, points_um: np.ndarray) -> np.ndarray:
-    return nearest_distance(points_um, sample.mitoses_um) <= MATCH_RADIUS_UM
+def load_table(cache: FeatureCache, plan: Plan) -> FeatureTable:
+    """Returns the table of a run's candidates. Patches beside fields are fitted, never scored."""
+    views = plan.list_views()
+    chosen = cache.inputs.details.get("views", range(len(views)))
+    found = cache.extract([views[index] for index in chosen], "Features", halve_precision)
+    labels = np.concatenate(
+        [label_candidates(own.view.sample, own.cells.points_um) for own in found]
+    )
+    _require_both_classes(labels)
+    table = build_table(cache, found, labels, plan.folds, plan.config.seed)
+    for fold in table.folds:
+        _require_both_classes(labels[fold.fitted])
+    if not plan.training.fields:
+        return table
+    folds = [
+        replace(fold, images=[image for image in fold.images if isinstance(image[0], Field)])
+        for fold in table.folds
+    ]
+    return replace(table, folds=folds, is_detection=True)
 
 
-def require_both_classes(labels: np.ndarray) -> np.ndarray:
+def _require_both_classes(labels: np.ndarray) -> None:
     if labels.all() or not labels.any():
         raise MitorayError(
             f"The segmenter's candidates hold {'only' if labels.any() else 'no'} mitoses, so no"
             " classifier can learn from them. Check mpp and that the marks lie on the cells, and"
             " give more fields or a higher segmenter.steps."
         )
-    return labels
-
-
-def build_study(
-    views: Sequence[Embedded], plan: Plan, sources: object, backbone: NetworkNotes[BackboneConfig]
-) -> Study:
-    """`sources` identifies the networks that the views went through."""
-    samples, candidates, features, verdicts = zip(*views, strict=True)
-    sizes = [len(found) for found in candidates]
-    rows = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-    labels = np.concatenate([label_candidates(s, found.points_um) for s, found, *_ in views])
-    require_both_classes(labels)
-    patches_only = not plan.training.fields
-    counted = np.array([sample.is_patch == patches_only for sample in samples])
-
-    def fold(fitted: np.ndarray, scored: np.ndarray) -> Fold:
-        numbers = (np.flatnonzero(np.repeat(mask, sizes)) for mask in (fitted, scored))
-        fitted_rows, predicted_rows = numbers
-        require_both_classes(labels[fitted_rows])
-        return Fold(
-            fitted_rows, predicted_rows, [(samples[i], rows[i]) for i in np.flatnonzero(scored)]
-        )
-
-    inside = [
-        np.array([plan.folds.holds(index, sample) for sample in samples])
-        for index in range(len(plan.folds.groups))
-    ]
-    folds = [fold(~mask, mask & counted) for mask in inside]
-    config = plan.config
-    weight = 0 if patches_only else config.classifier.segmenter_weight
-    groups = [sorted(group) for group in plan.folds.groups]
-    content = [(sample.key, sample.case) for sample in samples]
-    table, layout = np.concatenate([part for part in features if len(part)]), FeatureLayout()
-    if backbone.channels and (shape := backbone.shape).layers:
-        layout = FeatureLayout(shape.layers, backbone.channels, shape.pool_um, table.shape[1])
-    return Study(
-        key=compute_key(sources, content, sizes, groups, weight, config.seed),
-        features=table,
-        layout=layout,
-        cases=np.repeat(np.unique([s.case for s in samples], return_inverse=True)[1], sizes),
-        points_um=np.concatenate([found.points_um for found in candidates]),
-        prior=np.concatenate([found.logits for found in candidates]),
-        verdicts=None if verdicts[0] is None else np.concatenate(verdicts),
-        labels=labels,
-        folds=folds or [fold(np.ones_like(counted), counted)],
-        segmenter_weight=weight,
-        patches_only=patches_only,
-        seed=config.seed,
-    )
-
-
-HIGHEST_CUT = -3.0
-
-
-def _above(cut: float, view: View, peaks: Candidates) -> Candidates:
-    return peaks if view.sample.is_patch else peaks[peaks.logits > cut]
-
-
-@dataclass
-class _Look:
-    """A worker's job: a view's peaks, unless they are known, and with a backbone its features."""
-
-    segmenter: Network[SegmenterConfig] | None
-    backbone: Network[BackboneConfig] | None = None
-    cut: float = LOWEST_LOGIT
-    referee: Network[SecondStageConfig] | None = None
-
-    def __call__(self, task: tuple[View, Candidates | None]) -> tuple[Candidates, Arrays]:
-        view, peaks = task
-        image = view.read()
-        if peaks is None:
-            assert self.segmenter
-            network = self.segmenter
-            segmenter = Segmenter(network.runner, network.notes.shape, network.device)
-            if view.sample.is_patch:
-                peaks = centre_candidates([image], segmenter)
-            else:
-                peaks = segmenter.candidates(image, LOWEST_LOGIT)
-        if self.backbone is None:
-            return peaks, {}
-        embedder = Embedder(self.backbone.runner, self.backbone.notes.shape)
-        points_um = _above(self.cut, view, peaks).points_um
-        patches = embedder.patches(image, points_um)
-        arrays = {"features": embedder.embed(patches), "look": look_of(image, tissue_of(image))}
-        if self.referee:
-            referee = Referee(self.referee.runner, self.referee.notes.shape)
-            arrays["verdicts"] = referee.verdicts(patches, embedder.shape.mpp)
-        return peaks, arrays
-
-
-class Extractor:
-    """Only this process touches the cache. Workers compute what it lacks."""
-
-    def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
-        self.plan, self.workers = plan, workers
-        self.cache = ArrayCache(run.folder / "features")
-        self.backbone = StoredNetwork(run.stage("backbone", plan.backbone_key), BackboneConfig)
-        self.looks: dict[str, np.ndarray] = {}  # of the images whose features were asked for
-        self.segmenter = self.referee = None
-        if plan.segmenter_key:
-            folder = run.stage("segmenter", plan.segmenter_key)
-            self.segmenter = StoredNetwork(folder, SegmenterConfig)
-        if plan.referee_key:
-            self.referee = StoredNetwork(run.stage("referee", plan.referee_key), SecondStageConfig)
-
-    @cached_property
-    def cut(self) -> float:
-        """The logit above which a peak is a candidate.
-
-        Recall on the segmenter's own training images is near perfect at any cut, so the cut is
-        set to let a fixed number of candidates through for each mitosis.
-        """
-        fields = self.plan.training.fields
-        if not fields:
-            return LOWEST_LOGIT
-        found = self._peaks([View(field) for field in fields])
-        logits = np.sort(np.concatenate([peaks.logits for peaks in found]))[::-1]
-        mitoses = sum(len(field.mitoses_um) for field in fields)
-        wanted = round(self.plan.config.segmenter.candidates_per_mitosis * mitoses)
-        return min(HIGHEST_CUT, float(logits[wanted])) if wanted < len(logits) else LOWEST_LOGIT
-
-    def candidates(self, views: Sequence[View]) -> list[Candidates]:
-        """In each view's own coordinates."""
-        cut = self.cut
-        return [_above(cut, *pair) for pair in zip(views, self._peaks(views), strict=True)]
-
-    def features(self, views: Sequence[View], label: str = "Features") -> list[Embedded]:
-        """The candidates, in the sample's coordinates, and for each its features and verdict."""
-        cut, done, tasks = self.cut, {}, {}
-        for index, view in enumerate(views):
-            peaks = self._known_peaks(view)
-            cached = peaks is not None and self.cache.get(self._features_key(view, peaks))
-            if peaks is not None and cached:
-                done[index] = peaks, cached
-            else:
-                tasks[index] = view, peaks
-        if tasks:
-            device = self.workers.device
-            segmenter = self.segmenter.load(device) if self.segmenter else None
-            referee = self.referee.load(device) if self.referee else None
-            job = _Look(segmenter, self.backbone.load(device), cut, referee)
-            results = self.workers.map(label, job, list(tasks.values()))
-            for (index, (view, known)), (peaks, rows) in zip(tasks.items(), results, strict=True):
-                if known is None:
-                    self.cache.put(self._peaks_key(view), vars(peaks))
-                self.cache.put(self._features_key(view, peaks), rows)
-                done[index] = peaks, rows
-        embedded = []
-        for index, view in enumerate(views):
-            found, arrays = _above(cut, view, done[index][0]), done[index][1]
-            if "look" in arrays and not view.copy:
-                self.looks[view.sample.digest] = arrays["look"]
-            in_sample = Candidates(view.in_sample(found.points_um), found.logits)
-            embedded.append((view.sample, in_sample, arrays["features"], arrays.get("verdicts")))
-        return embedded
-
-    def _peaks(self, views: Sequence[View]) -> list[Candidates]:
-        known = [self._known_peaks(view) for view in views]
-        missing = [index for index, peaks in enumerate(known) if peaks is None]
-        if missing and self.segmenter:
-            tasks = [(views[index], None) for index in missing]
-            job = _Look(self.segmenter.load(self.workers.device))
-            results = self.workers.map("Finding candidates", job, tasks)
-            for index, (peaks, _) in zip(missing, results, strict=True):
-                self.cache.put(self._peaks_key(views[index]), vars(peaks))
-                known[index] = peaks
-        return [peaks for peaks in known if peaks is not None]
-
-    def _known_peaks(self, view: View) -> Candidates | None:
-        if self.segmenter is None:
-            return Candidates(view.centre_um, np.zeros(1, np.float32))
-        arrays = self.cache.get(self._peaks_key(view))
-        return Candidates(**arrays) if arrays else None
-
-    def _peaks_key(self, view: View) -> str:
-        return compute_key("peaks", view.identity, self.segmenter and self.segmenter.identity)
-
-    def _features_key(self, view: View, peaks: Candidates) -> str:
-        points_um = _above(self.cut, view, peaks).points_um
-        networks = [stored.identity for stored in (self.backbone, self.referee) if stored]
-        return compute_key("features", view.identity, *networks, points_um.tolist())

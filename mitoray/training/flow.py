@@ -1,134 +1,227 @@
-"""`train` and `tune`: the stages in order, each skipped when its result is already there."""
+"""`train` and `tune`: the list of stages, run in order, and the bundle that their outputs make."""
 
+from collections.abc import Sequence
+from importlib.metadata import distributions
+
+from mitoray import __version__
 from mitoray.cluster.workers import Workers
-from mitoray.data.samples import View
+from mitoray.data.samples import Field, ImageGoneError, View, count_positives
 from mitoray.errors import UsageError
-from mitoray.evaluation.report import RunStory, render_report
-from mitoray.evaluation.scores import assess
-from mitoray.inference.bundle import Bundle
+from mitoray.evaluation.scores import Assessment, Prediction, assess
+from mitoray.inference.bundle import Bundle, Manifest, write_bundle
 from mitoray.inference.pipeline import Pipeline
 from mitoray.progress import log
-from mitoray.storage import compute_key, write_atomically
+from mitoray.storage import compute_key, is_remote, require_space, require_temporary_space
 from mitoray.training import history
-from mitoray.training.config import Config
-from mitoray.training.features import Extractor
-from mitoray.training.history import quality_path, read_quality
+from mitoray.training.config import Config, merge_settings
+from mitoray.training.features import Extracted, FeatureCache, FeaturesStage, load_table
+from mitoray.training.heads import HeadStage
+from mitoray.training.migration import migrate_folder
+from mitoray.training.network_stages import BackboneStage, SecondStage, SegmenterStage
 from mitoray.training.plan import Plan
-from mitoray.training.run import Record, Run, Tuning, config_text
-from mitoray.training.selection import CURVES, Session, curves_path, pack
+from mitoray.training.run import CHECKPOINT, Record, Run, Tuning, format_config
+from mitoray.training.selection import ModelSelection, SearchStage
+from mitoray.training.stages import Context, Output, Stage, compute_stage_keys, estimate_disk
 from mitoray.training.trials import Journal
+
+LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
+
+
+def list_stages(plan: Plan) -> list[Stage]:
+    """Returns a run's stages, in order. Nothing else lists them."""
+    stages = [
+        SegmenterStage(plan),
+        SecondStage(plan),
+        BackboneStage(plan),
+        FeaturesStage(plan),
+        *(HeadStage(plan, head) for head in plan.config.heads),
+        SearchStage(plan),
+    ]
+    return [stage for stage in stages if stage.is_wanted]
 
 
 def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> None:
-    """A finished run stays as it is until the new bundle and its report are complete."""
-    from mitoray.training.networks import NetworkStages  # tuning needs no torch
-
-    classifier, search = plan.config.classifier, plan.config.search
+    """Trains a run. A finished one stays as it is until the new bundle and report are complete."""
+    stages = list_stages(plan)
+    keys = compute_stage_keys(stages)
+    record = Record(**dict(plan), keys=keys, recipe=compute_key(keys))
     with Workers(address, plan.config.resources, device) as workers:
-        workers.check([sample.path for sample in plan.training.samples + plan.test.samples])
-        networks = NetworkStages(run, plan)
-        workers.announce_device()
+        context = Context(run, record, workers)
+        due = _prepare_stages(stages, context, needs_test_images=True)
         with run.locked():
+            migrate_folder(run, workers)
             history.keep_current(run)
-            record = Record.of(plan)
+            before = run.bundle()
+            earlier = run.record() if before else record
             run.note_progress(record)
-            plan = record.plan()
-            extractor = Extractor(run, plan, workers)
-            networks.complete(extractor)
-            session = Session(run, extractor)
-            record = record.model_copy(update={"study": session.study.key})
-            run.note_progress(record)
-            tunable = search.name != "none" and plan.folds.groups
-            targets = dict.fromkeys(classifier.kinds, search.trials - 1 if tunable else 0)
-            session.search(classifier, search, targets)
-            bundle = before = run.bundle()
-            # A bundle of this recipe is the one to be made, or a better one from `tune`.
-            origin = bundle and bundle.manifest.origin
-            if not (origin and (origin.recipe, origin.study) == (plan.recipe, session.study.key)):
-                bundle = pack(run, extractor, session.choose(classifier, search, own=True))
-            assert bundle
-            report = _report(run, extractor, session.journal, bundle)
-            history.install(run, bundle.manifest.model_id, record, report, "train")
+            _run_stages(due, context)
+            record.journal = record.journal or _find_journal(context)
+            if before and before.manifest.origin.recipe == record.recipe:
+                bundle = before  # the one to be made, or a better one from `tune`
+                record.curves = earlier.curves
+            else:
+                bundle = _pack(context, context.read_outputs(keys))
+            _install(context, bundle, "train")
             run.forget_pending()
-            if before and before.manifest.model_id != bundle.manifest.model_id:
-                _tell_replacement(run, plan, before, bundle)
+    if before and before.manifest.model_id != bundle.manifest.model_id:
+        _report_replacement(before, earlier, context.record)
 
 
 def tune_run(run: Run, config: Config, address: str | None, device: str | None) -> None:
+    """Adds trials to a trained run, and replaces its bundle if they clearly beat it."""
     classifier, search = config.classifier, config.search
     with run.locked(), Workers(address, config.resources, device) as workers:
         record, bundle = run.record(), run.bundle()
-        plan = record.plan()
-        if bundle is None or bundle.manifest.origin.recipe != plan.recipe:
+        if bundle is None or bundle.manifest.origin.recipe != record.recipe:
             raise UsageError(f"{run.folder}: is not trained yet. Repeat its 'mitoray train' first.")
-        if not plan.folds.groups:
+        if not record.folds.groups:
             raise UsageError(f"{run.folder}: has too few images to score a trial. Add more data.")
-        workers.check()
-        workers.announce_device()
+        migrate_folder(run, workers)
+        context = Context(run, record := run.record(), workers)
+        stages = [stage for stage in list_stages(record) if not isinstance(stage, SearchStage)]
+        _run_stages(_prepare_stages(stages, context), context)
         history.keep_current(run)
-        extractor = Extractor(run, plan, workers)
-        session = Session(run, extractor)
-        request = compute_key(classifier.name, search.identity)
-        tuning = record.tuning
-        if tuning is None or tuning.request != request:
-            more = search.trials * (search.name != "none")
-            done = {k: len(session.journal.finished(k, search.label)) for k in classifier.kinds}
-            tuning = Tuning(request=request, targets={k: n + more for k, n in done.items()})
-            run.commit(record.model_copy(update={"tuning": tuning}))
-        session.search(classifier, search, {k: tuning.targets[k] for k in classifier.kinds})
-        choice = session.choose(classifier, search, own=False)
-        held = session.choice_of(bundle.manifest)
-        scores = f"{choice.score:.4f} against its {held.score:.4f} on the same folds"
-        if choice.beats(held):
-            log.info(
-                f"Replacing the bundle: the search reached {scores}. 'mitoray rollback' undoes it."
-            )
-            bundle = pack(run, extractor, choice)
+        inputs = context.read_outputs(stage.name for stage in stages)
+        selection = ModelSelection(inputs, context, classifier, search)
+
+        request = compute_key(classifier.name, search.model_dump())
+        if record.tuning is None or record.tuning.request != request:
+            more = 0 if search.name == "none" else search.trials
+            done = {
+                k: len(selection.journal.list_finished(k, search.label)) for k in classifier.kinds
+            }
+            record.tuning = Tuning(request=request, targets={k: n + more for k, n in done.items()})
+            run.commit(record)
+        selection.run_trials({kind: record.tuning.targets[kind] for kind in classifier.kinds})
+        record.tuning = None
+
+        best = selection.choose(own_trials_only=False)
+        current = selection.recover_blend(bundle.manifest.ensemble)
+        scores = (
+            f"the search reached {best.score:.4f} against its {current.score:.4f} on the same folds"
+        )
+        if best.beats(current):
+            log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
+            bundle = _pack(context, Output.merge([inputs, selection.fit(best)]))
         else:
-            log.info(
-                f"Kept the bundle: the search reached {scores}, which is no gain beyond noise."
-            )
-        report = _report(run, extractor, session.journal, bundle)
-        record = record.model_copy(update={"study": session.study.key, "tuning": None})
-        history.install(run, bundle.manifest.model_id, record, report, "tune")
+            log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
+        _install(context, bundle, "tune")
 
 
-def _tell_replacement(run: Run, plan: Plan, before: Bundle, after: Bundle) -> None:
-    old, new = (read_quality(run, bundle.manifest, plan) for bundle in (before, after))
+def _prepare_stages(
+    stages: Sequence[Stage], context: Context, needs_test_images: bool = False
+) -> list[Stage]:
+    """Returns the stages that are still to do, after refusing whatever would stop them."""
+    run, record, workers = context.run, context.record, context.workers
+    due: list[Stage] = []
+    for stage in stages:
+        has_new_input = any(earlier.name in stage.inputs for earlier in due)
+        if has_new_input or not run.is_done(stage.name, record.keys[stage.name]):
+            due.append(stage)
+    samples = record.training.samples * bool(due) + record.test.samples * needs_test_images
+    stored_bytes, tile_bytes = estimate_disk(due)
+    workers.check([sample.path for sample in samples], tile_bytes)
+    if tiles := run.find_tile_folder(workers.address):
+        stored_bytes += tile_bytes - sum(path.stat().st_size for path in tiles.glob("*"))
+    elif not workers.address:
+        require_temporary_space(tile_bytes)
+    if not is_remote(run.folder):
+        require_space(run.folder, stored_bytes, "Or give --out a folder on another disk.")
+    for stage in due:
+        stage.prepare()
+    workers.announce_device()
+    return due
+
+
+def _run_stages(stages: Sequence[Stage], context: Context) -> None:
+    for stage in stages:
+        folder = context.folder(stage.name)
+        stage.run(context.read_outputs(stage.inputs), context).write(folder)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+def _find_journal(context: Context) -> str:
+    """Returns the journal's key, for a run whose search was done by an earlier command."""
+    cache = FeatureCache(context, context.read_outputs(SearchStage.inputs))
+    return load_table(cache, context.record).key
+
+
+def _pack(context: Context, output: Output) -> Bundle:
+    """Writes the stages' joined output as a bundle, among the run's models."""
+    record = context.record
+    versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}
+    origin = {
+        "cases": record.training.cases,
+        "images": [sample.digest for sample in record.training.samples],
+        "synthetic": record.synthetic,
+        "recipe": record.recipe,
+        "versions": {"mitoray": __version__} | versions,
+    }
+    own = {"positive": record.training.positive, "origin": origin}
+    manifest = Manifest.model_validate(merge_settings(output.manifest, own))
+    record.curves = output.curves
+    record.quality = None
+    return write_bundle(context.run.model_folder(manifest.model_id), manifest, output.files)
+
+
+def _install(context: Context, bundle: Bundle, command: history.Command) -> None:
+    """Scores the held-out images, writes the report, and makes the bundle the run's own."""
+    from mitoray.evaluation.report import RunHistory, render_report
+
+    run, record = context.run, context.record
+    try:
+        assessment = _assess_held_out(context, bundle)
+        record.quality = assessment.evaluation if assessment else None
+    except ImageGoneError:  # `tune` goes on without the images
+        log.warning(
+            "The held-out images have moved or changed, and were not scored. Run 'mitoray evaluate'."
+        )
+        assessment = None
+    has_trials = record.journal and record.folds.groups
+    told = RunHistory(
+        positives=count_positives(record.training.samples),
+        curves=record.curves,
+        trials=Journal(run.journal_folder(record.journal)).trials if has_trials else [],
+        config=format_config(record.config.model_dump(mode="json")),
+        notes=record.list_notes(),
+    )
+    report = render_report(run.folder.resolve().name, bundle.manifest, assessment, told)
+    if record.quality and not assessment and run.report_path.exists():
+        report = run.report_path.read_text(encoding="utf-8")  # it has the figures that still hold
+    history.install(run, bundle.manifest.model_id, record, report, command)
+
+
+def _assess_held_out(context: Context, bundle: Bundle) -> Assessment | None:
+    """Scores as `evaluate` does, with the first half of the path cached."""
+    if not (samples := context.record.test.samples):
+        return None
+    pipeline = Pipeline(bundle := bundle.in_memory())
+    networks = Output(
+        manifest={"networks": bundle.manifest.networks.model_dump()}, files=bundle.contents
+    )
+    # The table's lower threshold serves every model of the run, even once the images have gone.
+    cache = FeatureCache(context, Output.merge([networks, context.read_outputs(["features"])]))
+
+    def predict(found: Extracted) -> Prediction:
+        sample = found.view.sample
+        cells = (
+            pipeline.select_candidates(found.cells) if isinstance(sample, Field) else found.cells
+        )
+        return sample, pipeline.score(cells)
+
+    predictions = cache.extract(list(map(View, samples)), "Scoring held-out images", predict)
+    return assess(predictions, bundle.manifest)
+
+
+def _report_replacement(before: Bundle, earlier: Record, later: Record) -> None:
     comparison = ""
-    if old and new:
-        name = new.headlines[0]
-        scores = (f"{getattr(quality, name) or 0:.3f}" for quality in (old, new))
+    if earlier.quality and later.quality and earlier.test.identity == later.test.identity:
+        name = later.quality.headlines[0]
+        old, new = (getattr(record.quality, name) or 0 for record in (earlier, later))
         comparison = (
-            f" On the held-out images, its {name} was {' and the new one has '.join(scores)}."
+            f" On the held-out images, its {name} was {old:.3f} and the new one has {new:.3f}."
         )
     log.info(
         f"The run's earlier model, {before.manifest.model_id}, is kept.{comparison}"
         " 'mitoray rollback' returns to it."
     )
-
-
-def _report(run: Run, extractor: Extractor, journal: Journal, bundle: Bundle) -> str:
-    """Scores the held-out images, stores those figures, and returns the report's HTML."""
-    plan, manifest, assessment = extractor.plan, bundle.manifest, None
-    if plan.test.samples:
-        pipeline, views = Pipeline(bundle), [View(sample) for sample in plan.test.samples]
-        answers = []
-        for sample, found, features, verdicts in extractor.features(
-            views, "Scoring held-out images"
-        ):
-            look = None if sample.is_patch else extractor.looks.get(sample.digest)
-            kept = (found.logits > pipeline.cut(look)) | sample.is_patch
-            chances = pipeline.score(features, found.logits, verdicts)[kept]
-            answers.append((sample, found[kept], pipeline.allowing(chances, look)))
-        assessment = assess(answers, manifest)
-        path = quality_path(run, manifest, plan)
-        write_atomically(path, assessment.evaluation.model_dump_json(indent=1))
-    story = RunStory(
-        mitoses=plan.training.mitoses,
-        curves=CURVES.validate_json(curves_path(run, manifest).read_bytes()),
-        trials=journal.trials if plan.folds.groups else [],
-        config=config_text(plan.config),
-        notes=plan.notes(),
-    )
-    return render_report(run.folder.resolve().name, manifest, assessment, story)

@@ -8,17 +8,15 @@ from pydantic import BaseModel
 
 from mitoray.errors import UsageError
 from mitoray.evaluation.scores import Evaluation
-from mitoray.inference.bundle import MANIFEST, Bundle, Manifest, copy_bundle, open_bundle
+from mitoray.inference.bundle import MANIFEST, Bundle, copy_bundle, open_bundle
 from mitoray.search.trials import Trial
-from mitoray.storage import StoredPath, compute_key, write_atomically
-from mitoray.training.features import is_stored
-from mitoray.training.plan import Plan
+from mitoray.storage import StoredPath, write_atomically
 from mitoray.training.run import RECORD, REPORT, Record, Run, read_record
 from mitoray.training.trials import Journal
 
 
 class Status(BaseModel, frozen=True):
-    """`best` holds a search score, which steers the search. Only `quality` measures the model."""
+    """How far a run has come. `best` holds a search score; only `quality` measures the model."""
 
     run: StoredPath
     stages: dict[str, bool]
@@ -32,47 +30,35 @@ class Status(BaseModel, frozen=True):
     notes: list[str]
 
 
-def quality_path(run: Run, manifest: Manifest, plan: Plan) -> Path:
-    test = compute_key(plan.test.identity)
-    return run.stage("models", manifest.model_id) / f"quality-{test}.json"
-
-
-def read_quality(run: Run, manifest: Manifest, plan: Plan) -> Evaluation | None:
-    """Returns the model's figures on the plan's held-out images, if it has been scored on them."""
-    path = quality_path(run, manifest, plan)
-    return Evaluation.model_validate_json(path.read_bytes()) if path.exists() else None
+def _find_quality(record: Record | None, model_id: str) -> Evaluation | None:
+    quality = record.quality if record else None
+    return quality if quality and quality.model == model_id else None
 
 
 def read_status(run: Run) -> Status:
-    """The stages and trials are the latest training's. The model is the one that the run serves."""
-    finished_record, pending, bundle = run.record(), run.pending(), run.bundle()
-    record = pending or finished_record
-    plan, manifest = record.plan(), bundle.manifest if bundle else None
-    packed = manifest is not None and manifest.origin.recipe == plan.recipe
-    notes = plan.notes()
-    if manifest and not packed:
+    """Returns the latest training's stages and trials, and the model that the run serves."""
+    own_record, bundle = run.record(), run.bundle()
+    record = run.pending() or own_record
+    model_id = bundle.manifest.model_id if bundle else None
+    is_packed = bundle is not None and bundle.manifest.origin.recipe == record.recipe
+    notes = record.list_notes()
+    if bundle and not is_packed:
         notes.append("The latest 'train' has not finished. The model is still the earlier one.")
-    trials = Journal(run.stage("search", record.study)).trials if record.study else []
-    finished = [trial for trial in trials if trial.score is not None and plan.folds.groups]
-    keys = {
-        "segmenter": plan.segmenter_key,
-        "referee": plan.referee_key,
-        "backbone": plan.backbone_key,
-    }
-    stages = {name: is_stored(run.stage(name, key)) for name, key in keys.items() if key}
-    stages["features"] = record.study is not None
-    stages["search"] = packed and record.tuning is None
-    stages["bundle"] = packed
+    trials = Journal(run.journal_folder(record.journal)).trials if record.journal else []
+    scored = [trial for trial in trials if trial.score is not None and record.folds.groups]
+    stages = {name: is_packed or run.is_done(name, key) for name, key in record.keys.items()}
+    if record.tuning:  # `tune` is repeating the last stage
+        stages[list(stages)[-1]] = False
     return Status(
         run=run.folder,
-        stages=stages,
+        stages=stages | {"bundle": is_packed},
         trials=len(trials),
         failed_trials=sum(trial.error is not None for trial in trials),
         stopped_trials=sum(trial.score is None and not trial.error for trial in trials),
-        best=max(finished, key=lambda trial: trial.score or 0, default=None),
-        model=manifest.model_id if manifest else None,
-        quality=read_quality(run, manifest, finished_record.plan()) if manifest else None,
-        report=run.report_path if manifest and run.report_path.exists() else None,
+        best=max(scored, key=lambda trial: trial.score or 0, default=None),
+        model=model_id,
+        quality=_find_quality(own_record, model_id) if model_id else None,
+        report=run.report_path if bundle and run.report_path.exists() else None,
         notes=notes,
     )
 
@@ -106,23 +92,22 @@ def list_models(run: Run) -> list[StoredModel]:
     entries = {
         path.parent.name: _read_entry(path.parent) for path in run.folder.glob(f"models/*/{ENTRY}")
     }
-    folders = {model: run.stage("models", model) for model in entries}
+    folders = {model: run.model_folder(model) for model in entries}
     current_id = current and current.manifest.model_id
     if current and current_id and current_id not in entries:
         entries[current_id], folders[current_id] = _entry_of_unlisted(current), current.folder
     models = []
     for model, entry in entries.items():
-        manifest, own_record = open_bundle(folders[model]).manifest, folders[model] / RECORD
-        plan = (read_record(own_record) if own_record.exists() else record).plan()
+        manifest, own = open_bundle(folders[model]).manifest, folders[model] / RECORD
         models.append(
             StoredModel(
                 **dict(entry),
                 model=model,
                 current=model == current_id,
                 folder=folders[model],
-                classifiers=list(dict.fromkeys(member.kind for member in manifest.members)),
+                classifiers=manifest.classifier_kinds,
                 search_score=manifest.origin.search_score,
-                quality=read_quality(run, manifest, plan),
+                quality=_find_quality(read_record(own) if own.exists() else record, model),
             )
         )
     return sorted(models, key=lambda stored: stored.made)
@@ -131,13 +116,10 @@ def list_models(run: Run) -> list[StoredModel]:
 def keep_current(run: Run) -> None:
     """Adds the run's bundle to its models, if it was copied there or made before they were kept."""
     bundle = run.bundle()
-    if (
-        bundle is None
-        or ((folder := run.stage("models", bundle.manifest.model_id)) / ENTRY).exists()
-    ):
+    if bundle is None or ((folder := run.model_folder(bundle.manifest.model_id)) / ENTRY).exists():
         return
     copy_bundle(bundle, folder)
-    if (record := run.record()).plan().recipe == bundle.manifest.origin.recipe:
+    if (record := run.record()).recipe == bundle.manifest.origin.recipe:
         write_atomically(folder / RECORD, record.model_dump_json())
         if run.report_path.exists():
             write_atomically(folder / REPORT, run.report_path.read_bytes())
@@ -146,7 +128,7 @@ def keep_current(run: Run) -> None:
 
 def install(run: Run, model: str, record: Record, report: str, command: Command) -> None:
     """Makes a model that lies among the run's models its bundle, and notes which it replaces."""
-    folder, before = run.stage("models", model), run.bundle()
+    folder, before = run.model_folder(model), run.bundle()
     write_atomically(folder / RECORD, record.model_dump_json())
     write_atomically(folder / REPORT, report)
     replaced = before and before.manifest.model_id
@@ -171,7 +153,7 @@ def roll_back(run: Run, model: str | None) -> None:
 
 
 def _switch(run: Run, folder: Path) -> None:
-    """The bundle comes last, so a command that is killed here does the same when it is repeated."""
+    """Makes a stored model the run's own. The bundle comes last, so a kill here does no harm."""
     if (folder / RECORD).exists():
         run.commit(read_record(folder / RECORD))
     if (folder / REPORT).exists():

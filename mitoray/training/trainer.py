@@ -1,99 +1,264 @@
-"""Trains the networks."""
+"""The one training loop, for every network, on one worker or on several.
 
+Crops stream from a tile cache on disk, so memory does not grow with the data. A batch depends only
+on the seed and the step, so a resumed training sees what an unbroken one would, and a group of
+workers what one would.
+"""
+
+import io
+import itertools
 import math
-from collections.abc import Sequence
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
-from mitoray.data.transforms import draw_affine, vary_appearance, warp
+from mitoray.data.samples import Sample
+from mitoray.data.tile_cache import cache_samples
+from mitoray.device import cpu_count, openmp_threads
+from mitoray.errors import MitorayError
 from mitoray.inference.candidates import Segmenter
-from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import FinetuneSettings
-from mitoray.models.segmenter import SegmenterNetwork
-from mitoray.models.torch_support import descent, torch_runner, training_pass
-from mitoray.progress import Curve, CurveRecorder, show_progress
-from mitoray.training.crops import CropSource
+from mitoray.inference.extractor import Extractor
+from mitoray.inference.scanning import Scanner
+from mitoray.networks.segmenter import SegmenterNetwork
+from mitoray.networks.torch_support import (
+    gains_from_bfloat16,
+    is_large,
+    open_in_torch,
+    training_pass,
+)
+from mitoray.numerics import Curve, History, summarise_curve
+from mitoray.progress import show_progress
+from mitoray.storage import CheckpointStore
+from mitoray.training.crops import Batch, CropSampler, Sampling
 
+CHECKPOINT_EVERY = 100
 AVERAGE_EVERY = 10
 """The result is the mean of the weights over the second half of training, at such steps."""
 
-
-def train_segmenter(
-    network: SegmenterNetwork, crops: CropSource, mine_at: Sequence[float], device: str, label: str
-) -> Curve:
-    settings = crops.settings
-    segmenter = Segmenter(torch_runner(network, device), settings, device)
-    optimiser = torch.optim.AdamW(
-        network.parameters(), settings.learning_rate, weight_decay=0.02, fused=True
-    )
-    descend = descent(optimiser, settings.steps, device)
-    mining_steps = {round(share * settings.steps) for share in mine_at}
-    recorder = CurveRecorder("Dice")
-    # On a GPU the default average divides in place, which fails on BatchNorm's integer counters.
-    average = AveragedModel(network, avg_fn=get_swa_avg_fn(), use_buffers=True)
-    for step in show_progress(label, items=range(settings.steps)):
-        if step in mining_steps:
-            crops.mine(segmenter)
-        pixels, targets, known = (torch.from_numpy(array).to(device) for array in crops.batch())
-        with training_pass(device):
-            logits = network.train()(pixels)
-        logits, targets = logits.float()[known], targets[known].float()
-        # No Dice term: it saturates the logits, which then rank the candidates worse.
-        loss = functional.binary_cross_entropy_with_logits(logits, targets)
-        descend(loss)
-        recorder.add(loss.item(), _dice(logits.detach().sigmoid(), targets).item())
-        if step >= settings.steps // 2 and (settings.steps - 1 - step) % AVERAGE_EVERY == 0:
-            average.update_parameters(network)
-    network.load_state_dict(average.module.state_dict())
-    return recorder.curve()
+VALIDATION_BATCHES = 4
+OPTIMISERS: dict[str, Any] = {
+    "adamax": torch.optim.Adamax,
+    "adamw": partial(torch.optim.AdamW, weight_decay=0.02, fused=True),
+}
 
 
-def _dice(probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return (2 * (probabilities * targets).sum() + 1) / (probabilities.sum() + targets.sum() + 1)
+@dataclass(frozen=True)
+class TrainingTask:
+    """All that a worker needs to train a network whose outputs are logits.
+
+    False alarms are mined before each step in `mine_at`: by `miner`, or else by the network itself.
+    A second round at one step sees restained images. A relative `tile_folder` lies in the worker's
+    temporary folder.
+    """
+
+    label: str
+    network: nn.Module
+    samples: Sequence[Sample]
+    validation: Sequence[Sample]
+    sampling: Sampling
+    steps: int
+    batch_size: int
+    learning_rate: float
+    optimiser: str
+    mine_at: Sequence[int]
+    miner: Extractor | None
+    seed: int
+    device: str
+    tile_folder: Path
+
+    def __call__(self, checkpoints: CheckpointStore) -> None:
+        """Trains on from the latest checkpoint. The last one holds the result."""
+        folder = Path(tempfile.gettempdir(), self.tile_folder)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            _Trainer(self, folder).train(checkpoints)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def finish(self, checkpoint: bytes) -> Curve:
+        """Gives the network its trained weights from the last checkpoint, and returns its curve."""
+        state = _decode(checkpoint)
+        self.network.load_state_dict(state["network"])
+        return summarise_curve("Dice", state["history"], state["validation"])
 
 
-MARGIN = 1.5
-"""Patches come this much larger than the backbone's, so that a turned one has its corners."""
+class _Trainer:
+    """One worker's part in a training."""
 
-SHIFT_UM = 1.0
-OPTIMISERS = {"adamax": torch.optim.Adamax, "adamw": torch.optim.AdamW}
+    def __init__(self, task: TrainingTask, folder: Path) -> None:
+        self.task = task
+        is_group = distributed.is_available() and distributed.is_initialized()
+        self.rank = distributed.get_rank() if is_group else 0
+        self.size = distributed.get_world_size() if is_group else 1
+
+        samples = [*task.samples, *task.validation]
+        first = len(samples) * self.rank // self.size
+        rasters = cache_samples(samples, task.sampling.size[1], folder, first)
+        count = len(task.samples)
+        self.sampler = CropSampler(task.samples, rasters[:count], task.sampling, task.seed)
+        self.validation_batches: list[Batch] = []
+        if task.validation and self.rank == 0:
+            sampler = CropSampler(task.validation, rasters[count:], task.sampling, task.seed)
+            rows = range(task.batch_size)
+            self.validation_batches = [
+                sampler.draw_batch(n, rows) for n in range(VALIDATION_BATCHES)
+            ]
+
+        self.network = task.network.to(task.device).to(memory_format=torch.channels_last)
+        self.bfloat16 = task.device == "cpu" and gains_from_bfloat16(self.network)
+        self.optimiser = OPTIMISERS[task.optimiser](self.network.parameters(), task.learning_rate)
+        self.scaler = torch.amp.GradScaler("cuda", enabled=task.device == "cuda")
+        # On a GPU the default average divides in place, which fails on BatchNorm's counters.
+        self.average = AveragedModel(self.network, avg_fn=get_swa_avg_fn(), use_buffers=True)
+        self.history: History = []
+        self.validation: list[tuple[int, float]] = []  # each checkpoint's step and loss
+
+    def train(self, checkpoints: CheckpointStore) -> None:
+        task = self.task
+        if checkpoint := checkpoints.read():
+            self._restore(_decode(checkpoint))
+        model = self.network
+        if self.size > 1:
+            model = nn.parallel.DistributedDataParallel(model, static_graph=True)
+        done = len(self.history)
+        pauses = {*range(0, task.steps, CHECKPOINT_EVERY), *task.mine_at, done, task.steps}
+        ahead = sorted(step for step in pauses if done <= step <= task.steps)
+        with show_progress(task.label, task.steps, done=done) as progress:
+            for start, stop in itertools.pairwise(ahead):
+                for round_ in range(task.mine_at.count(start)):
+                    self._mine(restained=round_ > 0)
+                torch.manual_seed(task.seed + start * self.size + self.rank)  # for dropout
+                figures = []
+                for step, batch in self._load_batches(range(start, stop)):
+                    figures.append(self._take_step(model, step, batch))
+                    progress.update()
+                self.history += torch.stack(figures).tolist()
+                if not np.isfinite(self.history[start:]).all():
+                    raise MitorayError(
+                        "Training diverged. Lower the learning_rate in the configuration."
+                    )
+                if stop == task.steps:
+                    self.network.load_state_dict(self.average.module.state_dict())
+                if self.rank == 0:
+                    self._validate()
+                    checkpoints.write(self._encode())
+        if self.size > 1:
+            distributed.barrier()  # others may still be reading the tile cache
+
+    def _load_batches(self, steps: range) -> Iterator[tuple[int, Batch]]:
+        """Yields this worker's rows of each step's batch, which loader threads draw ahead.
+
+        Reading and warping release the interpreter. `DataLoader`'s processes would need a main
+        guard in users' scripts, and shared memory that containers often lack.
+        """
+        rows = range(self.rank, self.task.batch_size, self.size)
+        loaders = max(1, cpu_count() // 4 if self.task.device == "cpu" else min(4, cpu_count() - 1))
+        # A thin network's threads gain little, and would spin while a loader has their core.
+        spared = 0 if is_large(self.network) else loaders
+        torch.set_num_threads(max(1, openmp_threads() - spared))
+        with ThreadPoolExecutor(loaders) as pool:
+            futures = (pool.submit(self.sampler.draw_batch, step, rows) for step in steps)
+            queue = deque(itertools.islice(futures, 2 * loaders))
+            for step in steps:
+                yield step, queue.popleft().result()
+                queue.extend(itertools.islice(futures, 1))
+
+    def _take_step(self, model: nn.Module, step: int, batch: Batch) -> torch.Tensor:
+        """Takes one optimiser step, and returns its loss and Dice."""
+        steps = self.task.steps
+        warm_up = (step + 1) / max(1, steps // 10)
+        decay = 0.5 + 0.5 * math.cos(math.pi * step / steps)
+        self.optimiser.param_groups[0]["lr"] = self.task.learning_rate * min(warm_up, decay)
+        loss, dice = self._compute_loss(model.train(), batch)
+        self.optimiser.zero_grad(set_to_none=True)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        if step >= steps // 2 and (steps - 1 - step) % AVERAGE_EVERY == 0:
+            self.average.update_parameters(self.network)
+        return torch.stack([loss.detach(), dice])
+
+    def _compute_loss(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the cross-entropy over the known targets, and their Dice.
+
+        Dice is no part of the loss: it saturates the logits, which then rank candidates worse.
+        """
+        pixels, targets, known = (torch.from_numpy(array).to(self.task.device) for array in batch)
+        with training_pass(self.task.device, self.bfloat16):
+            logits = model(pixels)
+        logits, targets, known = logits.float(), targets.float(), known.float()
+        total = functional.binary_cross_entropy_with_logits(logits, targets, known, reduction="sum")
+        said, true = logits.detach().sigmoid() * known, targets * known
+        dice = (2 * (said * true).sum() + 1) / (said.sum() + true.sum() + 1)
+        return total / known.sum().clamp(min=1), dice
+
+    def _validate(self) -> None:
+        if self.validation_batches:
+            with torch.no_grad():
+                network = self.network.eval()
+                losses = [self._compute_loss(network, b)[0] for b in self.validation_batches]
+            self.validation.append((len(self.history), torch.stack(losses).mean().item()))
+
+    def _mine(self, restained: bool) -> None:
+        """Finds the false alarms in all the data, of which each worker scans its share."""
+        task = self.task
+        torch.set_num_threads(openmp_threads())
+        if task.miner:
+            scanner = task.miner.scanner
+        else:
+            assert isinstance(self.network, SegmenterNetwork)
+            run = open_in_torch(self.network, task.device)
+            scanner = Scanner(Segmenter(run, self.network.config, device=task.device))
+        own = show_progress(
+            "Mining false alarms", items=range(self.rank, len(task.samples), self.size)
+        )
+        found = [self.sampler.find_false_alarms(scanner, index, restained) for index in own]
+        shares = [found] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(shares, found)
+        self.sampler.add_false_alarms(np.vstack([rows for share in shares for rows in share]))
+
+    def _encode(self) -> bytes:
+        state = {
+            "network": self.network.state_dict(),
+            "average": self.average.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "mined": {name: torch.from_numpy(rows) for name, rows in self.sampler.mined.items()},
+            "history": self.history,
+            "validation": self.validation,
+        }
+        torch.save(state, file := io.BytesIO())
+        return file.getvalue()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.average.load_state_dict(state["average"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:  # one from a CPU is empty
+            self.scaler.load_state_dict(state["scaler"])
+        self.sampler.mined = {name: rows.numpy() for name, rows in state["mined"].items()}
+        self.history = state["history"]
+        self.validation = state["validation"]
 
 
-def finetune(
-    network: BackboneNetwork,
-    patches: np.ndarray,
-    labels: np.ndarray,
-    settings: FinetuneSettings,
-    seed: int,
-    device: str,
-) -> Curve:
-    """Batches hold both classes equally; an epoch is as many patches as there are."""
-    rng = np.random.default_rng(seed)
-    head = nn.Sequential(nn.Dropout(settings.dropout), nn.Linear(network.width, 1))
-    model = nn.Sequential(network, head).train()
-    model.to(device).to(memory_format=torch.channels_last)
-    steps = settings.epochs * math.ceil(len(labels) / settings.batch_size)
-    optimiser = OPTIMISERS[settings.optimiser](model.parameters(), settings.learning_rate)
-    descend = descent(optimiser, steps, device)
-    chance = 1 / np.bincount(labels)[labels.astype(int)]
-    drawn = rng.choice(len(labels), (steps, settings.batch_size), p=chance / chance.sum())
+def count_steps(checkpoint: bytes) -> int:
+    """Returns how many steps a checkpoint has taken."""
+    return len(_decode(checkpoint)["history"])
 
-    def varied(patch: np.ndarray) -> np.ndarray:
-        centre_px = len(patch) / 2 + rng.uniform(-1, 1, 2) * SHIFT_UM / network.config.mpp
-        turned = warp(patch, centre_px, draw_affine(rng), network.config.patch_px)
-        return vary_appearance(turned, rng, settings.stain_jitter)
 
-    recorder = CurveRecorder("Accuracy")
-    for batch in show_progress("Fine-tuning the backbone", items=drawn):
-        pixels = torch.tensor(np.stack([varied(patches[index]) for index in batch]), device=device)
-        targets = torch.tensor(labels[batch], device=device)
-        with training_pass(device):
-            logits = model(pixels)[:, 0]
-        loss = functional.binary_cross_entropy_with_logits(logits.float(), targets.float())
-        descend(loss)
-        recorder.add(loss.item(), ((logits > 0) == targets).float().mean().item())
-    return recorder.curve()
+def _decode(checkpoint: bytes) -> dict[str, Any]:
+    return torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)

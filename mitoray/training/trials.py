@@ -1,7 +1,7 @@
 """Trials: what they vary, how they are scored, and the journal that records them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from mitoray.classifiers.kinds import (
     SPACES,
-    ClassifierSettings,
     Kind,
     Learner,
     MemberKind,
@@ -20,29 +19,17 @@ from mitoray.classifiers.kinds import (
 )
 from mitoray.device import openmp_threads
 from mitoray.errors import MitorayError
-from mitoray.models.config import ALL, Columns, FeatureLayout, select_columns
-from mitoray.progress import CurveRecorder
+from mitoray.networks.config import ALL, FeatureLayout
+from mitoray.numerics import History
 from mitoray.search.swarm import Axis
 from mitoray.search.trials import Trial
 from mitoray.storage import write_atomically
-from mitoray.training.features import Study
-
-PLAIN_ROWS: Parameters = {"layer": ALL, "pool_um": ALL, "positive_weight": 1.0, "case_balance": 0.0}
-BLENDED = ("linear_share", "segmenter_weight")
-"""Searched after the trials, on their stored predictions."""
-
-SEARCHED = (
-    *dict.fromkeys(name for kind in SPACES.values() for name in kind),
-    *PLAIN_ROWS,
-    *BLENDED,
-)
+from mitoray.training.config import PLAIN_ROWS
+from mitoray.training.features import FeatureTable
 
 
-def untuned(classifier: ClassifierSettings, kind: Kind) -> Parameters:
-    return classifier.untuned(kind) | PLAIN_ROWS
-
-
-def trial_space(kind: Kind, layout: FeatureLayout, fixed: tuple[str, ...] = ()) -> dict[str, Axis]:
+def make_space(kind: Kind, layout: FeatureLayout, fixed: Sequence[str] = ()) -> dict[str, Axis]:
+    """Returns what trials vary: a classifier's parameters, its columns and its rows' weights."""
     axes = {
         name: (Axis.integers if isinstance(span.low, int) else Axis)(span.low, span.high, span.log)
         for name, span in SPACES[kind].items()
@@ -55,8 +42,8 @@ def trial_space(kind: Kind, layout: FeatureLayout, fixed: tuple[str, ...] = ()) 
 
 
 @dataclass(frozen=True)
-class Progress:
-    """The folds so far. `logits` has each row's logit from the fold that did not fit on it."""
+class TrialResult:
+    """A trial's folds. `logits` has each row's logit from the fold that did not fit on it."""
 
     fold_scores: list[float]
     logits: np.ndarray
@@ -66,97 +53,105 @@ class Progress:
 
 @dataclass
 class Objective:
-    """Prepares each fold's rows once, where it runs, for all the trials that use them."""
+    """Cross-validates classifiers. It prepares each fold's rows once, for all trials."""
 
-    study: Study
+    table: FeatureTable
     device: str = "cpu"
-    learners: dict[tuple[MemberKind, int | None, Columns], Learner] = field(default_factory=dict)
+    learners: dict[object, Learner] = field(default_factory=dict)
 
-    def trial(
+    def run_trial(
         self, kind: MemberKind, parameters: Parameters, prune_below: Sequence[float] = ()
-    ) -> Progress:
-        """Stops after the first fold at which the mean score is below that fold's bar."""
-        for fold, progress in enumerate(self.folds(kind, parameters)):
-            if fold < len(prune_below) and np.mean(progress.fold_scores) < prune_below[fold]:
+    ) -> TrialResult:
+        """Scores fold after fold, until the mean falls below that fold's `prune_below`."""
+        table, started = self.table, time.monotonic()
+        logits = np.zeros(len(table.labels), np.float32)
+        scores = []
+        for fold in range(len(table.folds)):
+            scores.append(self.score_fold(kind, parameters, fold, logits))
+            if fold < len(prune_below) and np.mean(scores) < prune_below[fold]:
                 break
-        return progress
+        seconds = time.monotonic() - started
+        return TrialResult(scores, logits, seconds, complete=len(scores) == len(table.folds))
 
-    def folds(self, kind: MemberKind, parameters: Parameters) -> Iterator[Progress]:
-        study, started = self.study, time.monotonic()
-        logits, scores = np.zeros(len(study.labels), np.float32), []
-        for index, fold in enumerate(study.folds):
-            model = self.fit(kind, parameters, index)
-            if len(fold.predicted):
-                features = select_columns(study.features[fold.predicted], study.columns(parameters))
-                logits[fold.predicted] = load_scorer(kind, model, openmp_threads())(features)
-            if not np.isfinite(logits).all():
-                raise MitorayError(f"The {kind} diverged. Lower classifier.{kind}.learning_rate.")
-            scores.append(study.fold_score(logits, fold))
-            seconds = time.monotonic() - started
-            yield Progress(list(scores), logits, seconds, len(scores) == len(study.folds))
+    def score_fold(
+        self, kind: MemberKind, parameters: Parameters, fold: int, logits: np.ndarray
+    ) -> float:
+        """Fits without a fold, writes its rows' logits into `logits`, and returns its score."""
+        model, table = self.fit(kind, parameters, fold), self.table
+        if len(rows := table.folds[fold].predicted):
+            features = table.select(rows, parameters).astype(np.float32)
+            logits[rows] = load_scorer(kind, model, openmp_threads())(features)
+        if not np.isfinite(logits).all():
+            raise MitorayError(f"The {kind} diverged. Lower classifier.{kind}.learning_rate.")
+        return table.score_fold(logits, table.folds[fold])
 
     def fit(
         self,
         kind: MemberKind,
         parameters: Parameters,
         fold: int | None = None,
-        curve: CurveRecorder | None = None,
+        history: History | None = None,
     ) -> bytes:
-        """On one fold's training rows, or on all rows."""
-        study, columns = self.study, self.study.columns(parameters)
-        rows = slice(None) if fold is None else study.folds[fold].fitted
-        if (kind, fold, columns) not in self.learners:
-            table = lambda: select_columns(study.features[rows], columns), study.labels[rows]
-            self.learners[kind, fold, columns] = make_learner(
-                kind, *table, self.device, openmp_threads()
-            )
+        """Fits to one fold's training rows or to all rows, and returns the model's file."""
+        table = self.table
+        rows = slice(None) if fold is None else table.folds[fold].fitted
+        key = kind, fold, parameters["layer"], parameters["pool_um"]
+        learner = self.learners.get(key) or make_learner(
+            kind,
+            lambda: table.select(rows, parameters),
+            table.labels[rows],
+            self.device,
+            openmp_threads(),
+        )
+        if kind != "linear":  # which is never tuned
+            self.learners[key] = learner
         own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
-        weights = study.weights(rows, parameters)
-        return self.learners[kind, fold, columns].fit(own, weights, study.seed, curve)
+        return learner.fit(own, table.weigh(rows, parameters), table.seed, history)
 
 
 class Journal:
+    """The trials on one feature table: a small file each, from which a search resumes."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         paths = sorted(folder.glob("trial-*.json"))
         self.trials = [Trial.model_validate_json(path.read_bytes()) for path in paths]
 
-    def add(self, kind: Kind, searcher: str, parameters: Parameters, end: Progress | str) -> Trial:
-        """`end` is the last fold's progress, or the error that stopped the trial."""
-        ran = None if isinstance(end, str) else end
+    def add(
+        self, kind: Kind, searcher: str, parameters: Parameters, end: TrialResult | str
+    ) -> Trial:
+        """Records a trial. `end` is its result, or the error that stopped it."""
+        result = None if isinstance(end, str) else end
         trial = Trial(
             number=self.trials[-1].number + 1 if self.trials else 1,
             classifier=kind,
             searcher=searcher,
             parameters=parameters,
-            score=float(np.mean(ran.fold_scores)) if ran and ran.complete else None,
-            fold_scores=ran.fold_scores if ran else [],
-            seconds=round(ran.seconds, 2) if ran else 0,
-            error=None if ran else str(end),
+            score=float(np.mean(result.fold_scores)) if result and result.complete else None,
+            fold_scores=result.fold_scores if result else [],
+            seconds=round(result.seconds, 2) if result else 0,
+            error=None if result else str(end),
         )
-        if ran and ran.complete:
-            content = safetensors.numpy.save({"logits": ran.logits})
+        if result and result.complete:
+            content = safetensors.numpy.save({"logits": result.logits})
             write_atomically(self._path(trial, ".safetensors"), content)
-        self.write(trial)
+        write_atomically(self._path(trial, ".json"), trial.model_dump_json(indent=1))
         self.trials.append(trial)
         return trial
 
-    def write(self, trial: Trial) -> None:
-        write_atomically(self._path(trial, ".json"), trial.model_dump_json(indent=1))
-
-    def finished(self, kind: Kind, searcher: str | None = None) -> list[Trial]:
-        """Those that were stopped early too, but none that failed."""
+    def list_finished(self, kind: str, searcher: str | None = None) -> list[Trial]:
+        """Returns a classifier's trials, pruned ones too, but none that failed."""
         return [
             trial
             for trial in self.trials
             if trial.classifier == kind and not trial.error and searcher in (None, trial.searcher)
         ]
 
-    def find(self, kind: Kind, parameters: Parameters) -> Trial | None:
-        scored = (trial for trial in self.finished(kind) if trial.score is not None)
+    def find(self, kind: str, parameters: Parameters) -> Trial | None:
+        scored = (trial for trial in self.list_finished(kind) if trial.score is not None)
         return next((trial for trial in scored if trial.parameters == parameters), None)
 
-    def logits(self, trial: Trial) -> np.ndarray:
+    def read_logits(self, trial: Trial) -> np.ndarray:
         return safetensors.numpy.load(self._path(trial, ".safetensors").read_bytes())["logits"]
 
     def _path(self, trial: Trial, suffix: str) -> Path:

@@ -21,11 +21,14 @@ from mitoray.search.adapter import STEP, SwarmSearch, domain_of
 from mitoray.search.swarm import Axis, Screened
 from mitoray.search.trials import UNTUNED, Pruner, running_means
 from mitoray.training.config import SWARMS, SearchSettings
-from mitoray.training.trials import Journal, Objective, Progress
+from mitoray.training.trials import Journal, Objective, TrialResult
 
 
-class Ledger(Searcher):
-    """The untuned trial comes first if the journal lacks it, and is never stopped early."""
+class JournalledSearcher(Searcher):
+    """Stands between Tune and a swarm: replays the journal, and writes each new trial to it.
+
+    The untuned trial comes first if the journal lacks it, and is never pruned.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Ledger(Searcher):
     ) -> None:
         super().__init__(metric="score", mode="max")
         self.journal, self.kind, self.untuned, self.search = journal, kind, untuned, search
-        self.standings = Pruner()
+        self.pruner = Pruner()
         self.in_flight: dict[str, tuple[str, Parameters]] = {}
         self.advance: Callable[[], object] = lambda: None
         self.fault: Exception | None = None
@@ -65,7 +68,7 @@ class Ledger(Searcher):
         )
         for trial in known:
             means = running_means(trial.fold_scores)
-            self.standings.add(trial.fold_scores)
+            self.pruner.add(trial.fold_scores)
             self.swarm.add_evaluated_point(
                 trial.parameters, means[-1] if means else 0, not means, trial.score is None, means
             )
@@ -75,8 +78,8 @@ class Ledger(Searcher):
         label, self.untuned_due = UNTUNED if self.untuned_due else self.search.label, False
         self.in_flight[trial_id] = label, parameters
         stoppable = self.search.stop_early and label != UNTUNED
-        prune_below = self.standings.prune_below() if stoppable else []
-        return {"kind": self.kind, "parameters": parameters, "bars": prune_below}
+        prune_below = self.pruner.prune_below() if stoppable else []
+        return {"kind": self.kind, "parameters": parameters, "prune_below": prune_below}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -90,7 +93,7 @@ class Ledger(Searcher):
         except Exception as fault:  # Tune would bury it in an error of its own
             self.fault = fault
             return
-        self.standings.add(trial.fold_scores)
+        self.pruner.add(trial.fold_scores)
         means = enumerate(running_means(trial.fold_scores), start=1)
         steps = [{"score": mean, STEP: step} for step, mean in means]
         for step in steps[:-1]:
@@ -99,7 +102,7 @@ class Ledger(Searcher):
         self.advance()
 
     def save(self, checkpoint_path: str) -> None:
-        """The journal is the record."""
+        """Does nothing: the journal is the record."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its searcher into a snapshot that nothing reads
@@ -115,7 +118,7 @@ TUNE_ENVIRONMENT = {
 
 
 class TrialWorker(tune.Trainable):
-    """A trial is one step. The worker stops a hopeless one itself, which saves a trip per fold."""
+    """Runs a trial in one step. It prunes by itself, which saves a scheduler's trip per fold."""
 
     def setup(self, config: dict[str, Any], **shared: Any) -> None:
         self.objective: Objective = shared["objective"]
@@ -131,11 +134,11 @@ class TrialWorker(tune.Trainable):
     def step(self) -> dict[str, Any]:
         return {"done": True, "end": self.fault or self._run_trial()}
 
-    def _run_trial(self) -> Progress | str | MitorayError:
+    def _run_trial(self) -> TrialResult | str | MitorayError:
         """Returns the trial's progress, why it failed, or a fault that ends the whole search."""
-        trial = (self.config[key] for key in ("kind", "parameters", "bars"))
+        trial = (self.config[key] for key in ("kind", "parameters", "prune_below"))
         try:
-            return self.objective.trial(*trial)
+            return self.objective.run_trial(*trial)
         except DeviceError as error:
             return error
         except Exception as error:  # a retry would fail alike; Tune retries only a dead worker
@@ -157,8 +160,10 @@ class _NewestFirst(FIFOScheduler):
 
 
 class _Watch(tune.Callback):
-    def __init__(self, ledger: Ledger, signals: list[int], placement: Placement) -> None:
-        self.ledger, self.signals, self.placement = ledger, signals, placement
+    def __init__(
+        self, searcher: JournalledSearcher, signals: list[int], placement: Placement
+    ) -> None:
+        self.searcher, self.signals, self.placement = searcher, signals, placement
         self.patient_until = time.monotonic() + PATIENCE_S
 
     def on_trial_start(self, *arguments: Any, **info: Any) -> None:
@@ -167,8 +172,8 @@ class _Watch(tune.Callback):
     def on_step_end(self, *arguments: Any, **info: Any) -> None:
         if self.signals:
             raise KeyboardInterrupt
-        if self.ledger.fault:
-            raise self.ledger.fault
+        if self.searcher.fault:
+            raise self.searcher.fault
         if time.monotonic() > self.patient_until:
             report_waiting(self.placement)
             self.patient_until = float("inf")
@@ -177,20 +182,22 @@ class _Watch(tune.Callback):
         return {}
 
 
-def run_trials(objective: Objective, ledger: Ledger, count: int, placement: Placement) -> None:
-    """Adds `count` trials to the ledger's journal. Ray must be running."""
+def run_tuner(
+    objective: Objective, searcher: JournalledSearcher, count: int, placement: Placement
+) -> None:
+    """Adds `count` trials to the searcher's journal. Ray must be running."""
     trainable = tune.with_parameters(TrialWorker, objective=objective, placement=placement)
     with (
         tempfile.TemporaryDirectory(prefix="mitoray-tune-") as storage,
         set_environment(TUNE_ENVIRONMENT),
-        show_progress(f"Tuning {ledger.kind} with {ledger.search.name}", count) as progress,
+        show_progress(f"Tuning {searcher.kind} with {searcher.search.name}", count) as progress,
         defer_signals() as signals,
     ):
-        ledger.advance = progress.update
+        searcher.advance = progress.update
         tune.Tuner(
             tune.with_resources(trainable, {"cpu": placement.cpus, "gpu": placement.gpus}),
             tune_config=tune.TuneConfig(
-                search_alg=ledger,
+                search_alg=searcher,
                 scheduler=_NewestFirst(),
                 num_samples=count,
                 max_concurrent_trials=placement.workers,
@@ -200,7 +207,7 @@ def run_trials(objective: Objective, ledger: Ledger, count: int, placement: Plac
             run_config=tune.RunConfig(
                 storage_path=storage,
                 verbose=0,
-                callbacks=[_Watch(ledger, signals, placement)],
+                callbacks=[_Watch(searcher, signals, placement)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
             ),

@@ -10,7 +10,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from mitoray.classifiers.dbn import RBM, DBNClassifier
 from mitoray.classifiers.kinds import SPACES, ClassifierSettings, load_scorer, make_learner
-from mitoray.progress import CurveRecorder
 
 
 def test_the_dbn_is_a_scikit_learn_estimator():
@@ -101,13 +100,13 @@ def test_a_stored_classifier_separates_new_rows_and_repeats_with_its_seed(kind):
 @pytest.mark.parametrize("trees", [1, 5, 40])
 def test_trees_boosted_on_shards_join_into_one_model_of_the_right_columns(trees):
     features = np.random.default_rng(0).normal(size=(600, 200)).astype(np.float32)
-    labels, curve = features[:, 0] + features[:, 199] - features[:, 100] > 0, CurveRecorder("")
+    labels, history = features[:, 0] + features[:, 199] - features[:, 100] > 0, []
     parameters = ClassifierSettings().untuned("xgboost") | {"trees": trees}
     rows = make_learner("xgboost", lambda: features, labels, "cpu", 1)
-    logits = load_scorer("xgboost", rows.fit(parameters, np.ones(600), 0, curve), 1)(features)
+    logits = load_scorer("xgboost", rows.fit(parameters, np.ones(600), 0, history), 1)(features)
     assert list(rows.quantised) == [6]
-    assert log_loss(labels, expit(logits)) == pytest.approx(curve.values[-1][0], abs=1e-5)
-    assert trees < 40 or curve.values[-1][1] > 0.85
+    assert log_loss(labels, expit(logits)) == pytest.approx(history[-1][0], abs=1e-5)
+    assert trees < 40 or history[-1][1] > 0.85
 
 
 def test_our_boosting_loop_gives_what_xgboosts_own_gives():

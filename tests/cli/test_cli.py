@@ -34,6 +34,7 @@ def test_the_version_is_the_changelogs():
 def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     summary = json.loads(cli("inspect", fields, "--json").stdout)
     assert (summary["images"], summary["cases"], summary["area_mm2"]) == (12, 4, 0.1106)
+    assert 0.2 < summary["disk_gb"] < 0.3
     result = cli("evaluate", own_run, unseen, "--json", "--device", "cpu")
     assert result.stderr.startswith("Device: cpu")
     scores = json.loads(result.stdout)
@@ -43,7 +44,7 @@ def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     scores = json.loads(cli("evaluate", own_run, unseen_patches, "--json").stdout)
     assert {"balanced_accuracy", "recall", "auc", "mcc", "intervals"} <= scores.keys()
     assert scores["auc"] > 0.8
-    assert json.loads(cli("status", own_run, "--json").stdout)["trials"] == 8
+    assert json.loads(cli("status", own_run, "--json").stdout)["trials"] == 1
     assert len(json.loads(cli("classify", own_run, unseen_patches, "--json").stdout)) == 42
 
 
@@ -84,6 +85,7 @@ def test_one_bad_image_does_not_stop_the_rest(run, field, tmp_path):
     assert [path.name for path in tmp_path.glob("out/*.json")] == ["good.json"]
 
 
+@pytest.mark.ray
 def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

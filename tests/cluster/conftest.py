@@ -49,9 +49,19 @@ class FixedCluster(Cluster):
         return [self.raylets[worker], *self.raylets[worker].children(recursive=True)]
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, bucket):
+def start_cluster(tmp_path_factory):
     if not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"]).returncode:
         pytest.skip("hiding a folder from the nodes needs mount namespaces")
     with private_ray() as home, FixedCluster(home, tmp_path_factory.mktemp("hidden")) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, bucket):
+    yield from start_cluster(tmp_path_factory)
+
+
+@pytest.fixture
+def own_cluster(tmp_path_factory):
+    """For a test that does it lasting harm."""
+    yield from start_cluster(tmp_path_factory)

@@ -12,6 +12,8 @@ from mitoray.storage import as_path
 from tests.clusters import AutoscaledCluster, private_ray
 from tests.helpers import QUICK, set_flags, socket_hosts, upload, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 def test_jobs_train_and_detect_between_storage_uris_from_no_worker(bucket, fields, unseen):
     data, frames = upload(fields, f"{bucket}/job/fields"), upload(unseen, f"{bucket}/job/frames")

@@ -1,5 +1,3 @@
-"""In order: the last test takes a node away."""
-
 import os
 import shutil
 import signal
@@ -7,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +19,10 @@ from mitoray.api import detection
 from mitoray.cluster.watchdog import end
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count
+from mitoray.training.run import Run
 from tests.helpers import MITORAY, QUICK, as_in_a_terminal, free_port, socket_hosts, wait_for
+
+pytestmark = pytest.mark.ray
 
 
 def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unseen, monkeypatch):
@@ -48,11 +50,39 @@ def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unse
     assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
 
 
+def test_two_nodes_train_one_network_and_go_on_after_a_death(cluster, fields, unseen):
+    out, settings = (
+        cluster.hidden / "together",
+        {"segmenter.steps": 240, "resources.train_workers": 2},
+    )
+    options = {"test": unseen, "set": QUICK | settings, "address": cluster.address, "device": "cpu"}
+
+    def list_workers():
+        actors = cluster.actors()
+        return [a for a in actors if a.class_name == "RayTrainWorker" and a.state == "ALIVE"]
+
+    def kill_one():
+        wait_for(lambda: list(out.glob("segmenter/*/checkpoint.pt")))
+        workers, hosts = list_workers(), socket_hosts(cluster.processes())
+        psutil.Process(workers[1].pid).kill()
+        return {worker.node_id for worker in workers}, hosts
+
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_one)
+        status = mitoray.train(fields, out=out, **options)
+    nodes, hosts = killing.result()
+    assert (len(nodes), hosts) == (2, {"127.0.0.1"})
+    assert status.quality.f1 > 0.7
+    assert Run(out).record().curves["Segmenter"].steps[-1] == 240
+    assert not list_workers()
+
+
 def test_what_cannot_work_is_refused_before_any_work(cluster, fields, tmp_path):
     hidden = shutil.copytree(fields, cluster.hidden / "fields")
     for data, settings, address, message in [
         (hidden, {}, cluster.address, r"case01_2.png: is not visible to the cluster's node"),
         (fields, {"resources.cpus": 3}, cluster.address, "can never give .* 2 CPUs with 2 GPUs"),
+        (fields, {"resources.train_workers": 5}, cluster.address, "room for 4 at once"),
         (fields, {}, cluster.address, "reserved a GPU .* none can be used .* --device cpu"),
         (fields, {}, f"127.0.0.1:{free_port()}", "no Ray answers"),
         (fields, {}, f"http://{cluster.dashboard}", "ray job submit"),
@@ -63,12 +93,12 @@ def test_what_cannot_work_is_refused_before_any_work(cluster, fields, tmp_path):
 
 
 def test_a_wrong_token_is_named_as_the_cause(cluster, own_run, monkeypatch):
-    from ray._raylet import AuthenticationTokenLoader
+    from mitoray.cluster.ray_internals import forget_token
 
     with monkeypatch.context() as patch, pytest.raises(MitorayError, match=r"cannot join.*token"):
         patch.setenv("RAY_AUTH_TOKEN", "0" * 64)
         mitoray.tune(own_run, address=cluster.address)
-    AuthenticationTokenLoader.instance().reset_cache()
+    forget_token()
 
 
 def test_workers_keep_to_their_cpus_outlive_a_death_and_pass_errors_on(cluster, tmp_path):
@@ -139,7 +169,7 @@ def test_an_idle_service_lets_tune_run_and_frees_its_port(cluster, own_run, fiel
             assert server.stdout.readline().decode().strip() == url
             assert served_count(url, field) == mitoray.load(own_run).detect(field, 0.25).count
             assert (
-                mitoray.tune(own_run, trials=4, address=cluster.address, device="cpu").trials == 12
+                mitoray.tune(own_run, trials=4, address=cluster.address, device="cpu").trials == 5
             )
         finally:
             os.killpg(server.pid, signal.SIGINT)
@@ -184,9 +214,11 @@ def test_a_deployed_service_keeps_its_scaling_and_outlives_one_beside_it(
         subprocess.run([*serve, "shutdown", "--yes", dashboard], check=True)
 
 
-def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(cluster, own_run):
+def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(own_cluster, own_run):
+    cluster = own_cluster
+
     def trials():
-        return len(list(Path(own_run).glob("search/*/*.json")))
+        return len(list(Path(own_run).glob("search/*/trial-*.json")))
 
     def busy_worker(node):
         for process in cluster.processes_of(node):
@@ -207,9 +239,9 @@ def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(cluster, own_run):
         time.sleep(0.5)
         wait_for(lambda: busy_worker(1))
         end(cluster.processes_of(1))
-        assert trials() < 78
+        assert trials() < 71
         assert command.wait(240) == 0
     finally:
         end([command])
     status = mitoray.status(own_run)
-    assert (status.trials, status.failed_trials) == (78, 0)
+    assert (status.trials, status.failed_trials) == (71, 0)

@@ -12,6 +12,8 @@ from mitoray.cluster.placement import Placement
 from mitoray.device import cpu_count
 from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
     environment, others = dict(os.environ), set(psutil.Process().children(recursive=True))
@@ -40,7 +42,7 @@ def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop
     command = [*MITORAY, "tune", own_run, "--searcher", "random", "--trials", "60"]
     process = psutil.Popen(command, preexec_fn=as_in_a_terminal, stderr=subprocess.PIPE)
     try:
-        wait_for(lambda: len(list(own_run.glob("search/*/*.json"))) > 11)
+        wait_for(lambda: len(list(own_run.glob("search/*/trial-*.json"))) > 11)
         family = process.children(recursive=True)
         # A terminal sends Ctrl-C to the whole group; a kill hits the command alone.
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
@@ -53,9 +55,9 @@ def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop
         assert (process.returncode, running(family)) == (130, [])
         assert b"Traceback" not in process.stderr.read()
     wait_for(lambda: not running(family), 20)
-    kept = {path: path.read_bytes() for path in own_run.glob("search/*/*.json")}
-    assert 11 < len(kept) < 68
+    kept = {path: path.read_bytes() for path in own_run.glob("search/*/trial-*.json")}
+    assert 11 < len(kept) < 61
     assert not mitoray.status(own_run).stages["search"]
     status = mitoray.tune(own_run, searcher="random", trials=60)
-    assert (status.trials, status.failed_trials) == (68, 0)
+    assert (status.trials, status.failed_trials) == (61, 0)
     assert all(path.read_bytes() == content for path, content in kept.items())

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.api.inspection import read_data
-from mitoray.data.discovery import read_dataset
+from mitoray.data.discovery import read_dataset, read_folders
+from mitoray.data.samples import Field, LabelledCell, Patch, count_positives
 from mitoray.data.splits import deal_folds
 from mitoray.io.folders import Folder
 from tests.helpers import lay_out, write_patches
@@ -24,8 +24,8 @@ VOC = """<annotation><filename>other.png</filename><size><width>{}</width><heigh
 )
 def test_voc_boxes_become_points_in_micrometres(tmp_path, image, marks):
     files = {image: None, marks: VOC.format(81), "._a.png": "", "Thumbs.db": ""}
-    (sample,) = read_data(lay_out(tmp_path, files), None).samples
-    assert (sample.mitoses_um.tolist(), sample.lookalikes_um.tolist()) == ([[10, 20]], [[2, 1]])
+    (sample,) = read_folders(lay_out(tmp_path, files), None).samples
+    assert (sample.positives_um.tolist(), sample.negatives_um.tolist()) == ([[10, 20]], [[2, 1]])
     assert sample.is_own_case
 
 
@@ -39,8 +39,8 @@ def test_one_table_serves_all_images_and_subfolders_are_cases(tmp_path):
 
 def test_the_flag_overrules_the_folder_and_a_pattern_overrules_subfolders(tmp_path):
     files = {"d/k7_a.png": None, "d/k7_a.csv": "x,y\n4,4", "dataset.yaml": "MPP: 0,5\ncase: (.+)_"}
-    (sample,) = read_data(lay_out(tmp_path, files), 0.25).samples
-    assert (sample.case, sample.mitoses_um.tolist()) == ("k7", [[1, 1]])
+    (sample,) = read_folders(lay_out(tmp_path, files), 0.25).samples
+    assert (sample.case, sample.positives_um.tolist()) == ("k7", [[1, 1]])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_folders_with_other_positive_labels_need_the_configuration(tmp_path, fie
     settled = Folder(path=other, positive=("normal", "atypical"), negative=())
     data = read_dataset([settled, Folder(path=fields)])
     assert data.positive == ("mitosis",)
-    assert data.mitoses == mitoray.inspect(fields).mitoses + 14
+    assert count_positives(data.samples) == mitoray.inspect(fields).mitoses + 14
 
 
 @given(
@@ -108,7 +108,7 @@ def test_each_case_is_in_one_fold_and_each_fold_has_a_mitosis(images, count, see
     assert sorted(case for fold in folds for case in fold) == sorted(set(cases))
     positive = {case for case, number in images if number}
     assert len(folds) == max(1, min(count, len(positive)))
-    assert not positive or all(fold & positive for fold in folds)
+    assert not positive or all(set(fold) & positive for fold in folds)
 
 
 def test_one_flag_does_not_silently_rescale_another_scanners_folder(tmp_path, fields):
@@ -126,8 +126,8 @@ def test_one_flag_does_not_silently_rescale_another_scanners_folder(tmp_path, fi
     ],
 )
 def test_each_headerless_row_of_points_is_one_mitosis(tmp_path, text):
-    (sample,) = read_data(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None).samples
-    assert sample.mitoses_um.tolist() == [[6, 6.25], [16, 15]]
+    (sample,) = read_folders(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None).samples
+    assert sample.positives_um.tolist() == [[6, 6.25], [16, 15]]
 
 
 @pytest.mark.parametrize(
@@ -140,4 +140,18 @@ def test_each_headerless_row_of_points_is_one_mitosis(tmp_path, text):
 )
 def test_other_headerless_rows_are_not_guessed_at(tmp_path, text, message):
     with pytest.raises(MitorayError, match=message):
-        read_data(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None)
+        read_folders(lay_out(tmp_path, {"a.png": None, "a.csv": text}), None)
+
+
+def test_fields_and_patches_are_types_that_keep_their_labels(tmp_path):
+    table = "x,y,label\n2,4,Prophase\n6,8,debris"
+    settings = "mpp: 0.5\npositive: [prophase]\nnegative: [debris]"
+    lay_out(tmp_path / "a", {"a.png": None, "a.csv": table, "dataset.yaml": settings})
+    lay_out(tmp_path / "b", {"debris/b.png": None, "dataset.yaml": settings})
+    field, patch = read_folders([tmp_path / "a", tmp_path / "b"], None).samples
+    assert (type(field), type(patch)) == (Field, Patch)
+    assert field.cells == (
+        LabelledCell(1, 2, "Prophase", True),
+        LabelledCell(3, 4, "debris", False),
+    )
+    assert patch.cells == (LabelledCell(20, 15, "debris", False),)

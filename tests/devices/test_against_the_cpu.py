@@ -1,4 +1,5 @@
 import copy
+import shutil
 from functools import cache
 
 import httpx
@@ -14,12 +15,14 @@ from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.pipeline import Pipeline
-from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import BackboneConfig, SegmenterConfig
-from mitoray.models.segmenter import SegmenterNetwork
-from mitoray.models.torch_support import training_pass
+from mitoray.networks.backbone import BackboneNetwork
+from mitoray.networks.config import BackboneConfig, SegmenterConfig
+from mitoray.networks.segmenter import SegmenterNetwork
+from mitoray.networks.torch_support import training_pass
 from mitoray.training.config import PRESETS
 from tests.helpers import QUICK, REFEREE, places, write_slide
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "default": QUICK,
@@ -102,7 +105,7 @@ def test_each_classifier_scores_as_on_the_cpu(kind, device, timed):
 def test_a_slide_gives_the_cpus_detections(trained, device, torch_device, slides, timed):
     bundle, results = open_bundle(trained("thorough", device).run), []
     for name in torch_device, "cpu":
-        pipeline = Pipeline(bundle, name).opened()
+        pipeline = Pipeline(bundle, name).open()
         with timed("Detecting in 0.7 mm²", name):
             results.append(pipeline.detect(slides[0]))
     assert_same_cells(*results)
@@ -115,8 +118,10 @@ def test_detect_spreads_slides_over_the_gpus(trained, device, slides, tmp_path):
         assert_same_cells(batch.results[slide], mitoray.load(run, "cpu").detect(slide))
 
 
+@pytest.mark.ray
 def test_several_workers_share_the_device(trained, device, data, timed):
-    run, settings = trained("default", device).run, {"resources.workers": 2, "classifier.copies": 2}
+    run = shutil.copytree(trained("default", device).run, data / "shared")
+    settings = {"resources.workers": 2, "classifier.copies": 2}
     with timed("Features and 2 x 4 trials on 2 workers", device):
         options = {"searcher": "cboa", "classifier": "ensemble", "trials": 4, "device": device}
         status = mitoray.train(config=run / "config.yaml", out=run, set=settings, **options)
@@ -125,6 +130,18 @@ def test_several_workers_share_the_device(trained, device, data, timed):
     assert status.quality.average_precision == pytest.approx(reference.average_precision, abs=0.05)
 
 
+@pytest.mark.ray
+def test_two_workers_train_one_network(trained, device, data, timed):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    options = {"test": data / "test", "set": QUICK | {"resources.train_workers": 2}}
+    with timed("Training default on 2 workers", device):
+        status = mitoray.train(data / "train", out=data / "together", device=device, **options)
+    alone = trained("default", "cpu").quality
+    assert status.quality.average_precision > alone.average_precision - 0.15
+
+
+@pytest.mark.ray
 def test_the_service_answers_as_the_cpu_does(trained, device, data, timed):
     run, field = trained("thorough", device).run, data / "test/case07/case07_0.png"
     expected = mitoray.load(run, "cpu").detect(field, 0.25)

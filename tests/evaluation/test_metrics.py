@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from mitoray.evaluation.metrics import Ranking, judge, papers_table
-from mitoray.evaluation.scores import Scores, figures
+from mitoray.evaluation.metrics import Ranking, match_outcome, papers_table
+from mitoray.evaluation.scores import Scores, compute_figures
 from mitoray.geometry import as_points
 from tests.helpers import sample
 
@@ -30,7 +30,9 @@ def test_the_papers_tables(counts, printed):
 def patch_outcomes(labels, scores):
     centre = as_points([(5, 5)])
     return [
-        judge(sample(mitoses=centre[: int(label)], patch=True), centre, np.array([float(score)]))
+        match_outcome(
+            sample(mitoses=centre[: int(label)], patch=True), centre, np.array([float(score)])
+        )
         for label, score in zip(labels, scores, strict=True)
     ]
 
@@ -44,7 +46,7 @@ def test_figures_agree_with_scikit_learn_ties_included(rows):
     assert ranking.average_precision() == pytest.approx(
         metrics.average_precision_score(labels, scores)
     )
-    found = figures(outcomes, 3, range(len(labels)), ranked=False)
+    found = compute_figures(outcomes, 3, range(len(labels)), ranked=False)
     assert found["mcc"] == pytest.approx(metrics.matthews_corrcoef(labels, scores >= 3))
     assert found["balanced_accuracy"] == pytest.approx(
         metrics.balanced_accuracy_score(labels, scores >= 3)
@@ -53,41 +55,38 @@ def test_figures_agree_with_scikit_learn_ties_included(rows):
 
 def test_counts_are_pooled_and_a_mitosis_without_a_candidate_is_missed():
     outcomes = [
-        judge(
+        match_outcome(
             sample(mitoses=[(0, 0), (50, 50)]), as_points([(1, 1), (20, 20)]), np.array([0.9, 0.8])
         ),
-        judge(sample(mitoses=[(0, 0)]), as_points([(2, 2)]), np.array([0.7])),
-        judge(sample(mitoses=[(0, 0)]), as_points(), np.empty(0)),
+        match_outcome(sample(mitoses=[(0, 0)]), as_points([(2, 2)]), np.array([0.7])),
+        match_outcome(sample(mitoses=[(0, 0)]), as_points(), np.empty(0)),
     ]
-    found = figures(outcomes, 0.5, range(3), ranked=False)
+    found = compute_figures(outcomes, 0.5, range(3), ranked=False)
     assert (found["tp"], found["fp"], found["fn"], found["f1"]) == (2, 1, 2, pytest.approx(4 / 7))
     assert Ranking(outcomes).average_precision() == pytest.approx((1 + 2 / 3) / 4)
 
 
 def test_nothing_detected_leaves_precision_undefined():
-    outcomes = [judge(sample(mitoses=[(0, 0)]), as_points(), np.empty(0))]
-    scores = Scores.model_validate(figures(outcomes, 0.5, [0], ranked=True))
+    outcomes = [match_outcome(sample(mitoses=[(0, 0)]), as_points(), np.empty(0))]
+    scores = Scores.model_validate(compute_figures(outcomes, 0.5, [0], ranked=True))
     assert (scores.f1, scores.precision, scores.intervals) == (0, None, {})
 
 
 def test_intervals_widen_when_whole_cases_differ():
     outcomes = patch_outcomes([1] * 100, [0] * 40 + [1] * 60)
     by_image, by_case = (
-        np.ptp(figures(outcomes, 0.5, units, ranked=False)["intervals"]["recall"])
+        np.ptp(compute_figures(outcomes, 0.5, units, ranked=False)["intervals"]["recall"])
         for units in (range(100), [index // 20 for index in range(100)])
     )
     assert by_image == pytest.approx(2 * 1.96 * (0.24 / 100) ** 0.5, abs=0.02)
     assert by_case > 3 * by_image
 
 
-def test_the_threshold_lies_in_the_middle_of_the_plateau():
-    ranking = Ranking(patch_outcomes([1, 1, 0, 0], [9, 8, 2, 1]))
-    assert ranking.plateau_middle("f1") == 5
-
-
 def test_a_few_perfect_patches_get_no_interval_of_zero_width():
-    perfect = figures(patch_outcomes([1, 0], [1, 0]), 0.5, range(2), ranked=True)
+    perfect = compute_figures(patch_outcomes([1, 0], [1, 0]), 0.5, range(2), ranked=True)
     assert (perfect["balanced_accuracy"], perfect["intervals"]) == (1, {})
-    mixed = figures(patch_outcomes([1, 0, 1, 0] * 5, [3, 2, 1, 0] * 5), 1.5, range(20), ranked=True)
+    mixed = compute_figures(
+        patch_outcomes([1, 0, 1, 0] * 5, [3, 2, 1, 0] * 5), 1.5, range(20), ranked=True
+    )
     for name in ("balanced_accuracy", "recall", "auc", "mcc", "average_precision"):
         assert mixed["intervals"][name][0] < mixed[name] < mixed["intervals"][name][1]

@@ -71,6 +71,7 @@ def test_an_axis_and_its_domain_hold_the_same_values(domain):
         assert axis.decode(axis.encode(value)) == pytest.approx(value)
 
 
+@pytest.mark.ray
 def test_they_work_in_anyones_tuner_under_asha_with_failures(tmp_path):
     def objective(config):
         x = config["net"]["x"]

@@ -18,8 +18,18 @@ def served(run, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(served):
+    yield from start_server(served)
+
+
+@pytest.fixture
+def own_server(run):
+    """For a test that stops it."""
+    yield from start_server(run)
+
+
+def start_server(model):
     process = psutil.Popen(
-        [*MITORAY, "serve", served, "--port", "0"],
+        [*MITORAY, "serve", model, "--port", "0"],
         stdout=subprocess.PIPE,
         text=True,
         preexec_fn=as_in_a_terminal,

@@ -1,5 +1,3 @@
-"""In order: the later tests change the served model, and the last ones stop the service."""
-
 import base64
 import csv
 import io
@@ -10,7 +8,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -25,10 +23,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.inference.bundle import file_name, open_bundle, write_bundle
+from mitoray.inference.bundle import name_file, open_bundle, write_bundle
 from mitoray.inference.exports import as_geojson
 from mitoray.serving.guard import Gate
-from tests.helpers import cli, running, socket_hosts, wait_for
+from tests.helpers import cli, edit_bundle, running, socket_hosts, wait_for
+
+pytestmark = pytest.mark.ray
 
 WAIT_MS = 60_000
 DROPPED = """bytes => {
@@ -70,6 +70,7 @@ def test_the_cli_python_and_http_give_identical_detections(client, run, unseen, 
         python = model.detect(image, 0.25).model_dump(mode="json")
         assert post(client, "detect", image).json() == python
         outlines = [found.pop("outline") for found in python["detections"]]
+        assert all(found.pop("heads") == {} for found in python["detections"])
         rows = csv.DictReader((tmp_path / f"{image.stem}.csv").read_text().splitlines())
         assert [{key: float(row[key]) for key in row} for row in rows] == python["detections"]
         features = json.loads((tmp_path / f"{image.stem}.geojson").read_text())["features"]
@@ -82,9 +83,10 @@ def test_the_cli_python_and_http_give_identical_detections(client, run, unseen, 
 
 def test_one_patch_or_many_and_a_bad_one_spoils_only_its_own_request(client, run, patches):
     files, model = sorted(patches.glob("*/p0_*")), mitoray.load(run)
-    expected = [model.classify(file, 0.25).model_dump() for file in files]
+    expected = [model.classify(file, 0.25).model_dump(exclude={"heads"}) for file in files]
     rows = post(client, "classify", *((f.name, f.read_bytes()) for f in files)).json()["results"]
     assert [row.pop("image") for row in rows] == [file.name for file in files]
+    assert all(row.pop("heads") == {} for row in rows)
     assert rows == [pytest.approx(row, abs=2e-4) for row in expected]
     with ThreadPoolExecutor(16) as pool:
         bad, *good = pool.map(lambda file: post(client, "classify", file), [("x", b"junk"), *files])
@@ -192,11 +194,20 @@ def test_schemathesis_finds_no_500(client):
     assert statuses.total() > 60 and max(statuses) < 500
 
 
-def test_a_hundred_clients_at_once_get_only_answers_and_prompt_refusals(client, field):
-    with ThreadPoolExecutor(100) as pool:
-        answers = list(pool.map(lambda _: post(client, "detect", field), range(100)))
-    assert {answer.status_code for answer in answers} <= {200, 503}
-    assert len({answer.text for answer in answers if answer.is_success}) == 1
+def test_a_full_service_refuses_at_once_and_then_answers_many_clients_alike(client, field):
+    bearer = client.headers["authorization"]
+    head = f"Host: localhost\r\nAuthorization: {bearer}\r\nContent-Length: 999"
+    head += "\r\nContent-Type: multipart/form-data; boundary=b"
+    with ExitStack() as uploads:
+        for _ in range(48):
+            connection = socket.create_connection((client.base_url.host, client.base_url.port))
+            uploads.enter_context(connection)
+            connection.sendall(f"POST /v1/detect HTTP/1.1\r\n{head}\r\n\r\n--b".encode())
+        wait_for(lambda: post(client, "detect", field).status_code == 503)
+    wait_for(lambda: post(client, "detect", field).is_success)
+    with ThreadPoolExecutor(24) as pool:
+        answers = list(pool.map(lambda _: post(client, "detect", field), range(48)))
+    assert len({(answer.status_code, answer.text) for answer in answers}) == 1
 
 
 def test_the_gate_refuses_overload_and_other_addresses_without_a_token():
@@ -258,18 +269,23 @@ def test_a_killed_replica_costs_no_answer(client, server, field, half):
 
 
 def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
-    client, served, patch_run, patches, field
+    client, served, patch_run, patches, field, request
 ):
     patch, old, new = min(patches.glob("mitosis/*")), open_bundle(served), open_bundle(patch_run)
     expected = {
         mitoray.load(m).model_id: mitoray.load(m).classify(patch, 0.25) for m in (served, patch_run)
     }
-    junk = file_name("backbone", b"junk", ".onnx")
-    files = old.manifest.backbone.files.model_copy(update={"onnx": junk})
-    backbone = old.manifest.backbone.model_copy(update={"files": files})
-    broken = old.manifest.model_copy(update={"backbone": backbone})
+    junk = name_file("backbone", b"junk", ".onnx")
+    broken = edit_bundle(served, {"networks.backbone.onnx": junk}).manifest
+    contents = old.in_memory().contents
+
+    def restore():
+        write_bundle(served, old.manifest, contents)
+        wait_for(lambda: client.get("/v1/model").json()["model"] == old.manifest.model_id)
+
+    request.addfinalizer(restore)
     with under_load(client, "classify", patch) as answers:
-        write_bundle(served, broken, old.in_memory().contents | {junk: b"junk"})
+        write_bundle(served, broken, contents | {junk: b"junk"})
         wait_for(lambda: client.get("/v1/model").json()["update_refused"])
         assert post(client, "detect", field).json()["model"] == old.manifest.model_id
         write_bundle(served, new.manifest, new.in_memory().contents)
@@ -282,7 +298,9 @@ def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
     assert "patches alone" in post(client, "segment", field).json()["detail"]
 
 
-def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(client, server):
+def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(own_server):
+    server = own_server
+    assert server.stdout.readline().startswith("http://127.0.0.1:")
     family = [server, *server.children(recursive=True)]
     assert socket_hosts(family) == {"127.0.0.1"}
     os.killpg(server.pid, signal.SIGINT)

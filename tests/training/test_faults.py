@@ -26,22 +26,22 @@ main()
 
 
 def finished_work(run):
-    patterns = "*/*/network.json", "features/*/[!.]*", "search/*/trial-*.json"
+    patterns = "*/*/stage.json", "features/??/[!.]*", "search/*/trial-*.json"
     return {path: path.stat().st_mtime_ns for pattern in patterns for path in run.glob(pattern)}
 
 
+@pytest.mark.ray
 def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, unseen, tmp_path):
     settings = set_flags(QUICK | {"segmenter.steps": 60, "finetune.epochs": 1})
     words = ["train", fields, "--test", unseen, "--out", tmp_path, *settings]
     words += ["--searcher=ahba", "--trials=10"]
     kept = {}
     for pattern, count in [
-        ("/segmenter/", 2),
-        ("/features/", 3),  # candidates
+        ("/segmenter/", 3),
         ("/backbone/", 3),
+        ("/features/", 15),
         (r"trial-\d+\.json", 6),
-        ("/bundle/", 3),
-        (r"report\.html", 1),
+        ("/bundle/", 1),
         ("nothing", 1),
     ]:
         command = [sys.executable, "-c", KILLED_AT_A_WRITE, pattern, str(count), *map(str, words)]
@@ -55,7 +55,7 @@ def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, uns
         len(
             {
                 path.read_text().split('"score"')[0].split('"parameters"')[1]
-                for path in tmp_path.glob("search/*/*.json")
+                for path in tmp_path.glob("search/*/trial-*.json")
             }
         )
         == 10
@@ -63,11 +63,12 @@ def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, uns
     assert not list(tmp_path.rglob("*.draft"))
 
 
+@pytest.mark.ray
 def test_a_full_disk_stops_the_search_with_its_cause_and_loses_nothing(own_run, monkeypatch):
     before, fsync = mitoray.status(own_run).model, os.fsync
 
     def fill(file):
-        if len(list(own_run.glob("search/*/*.json"))) >= 11:
+        if len(list(own_run.glob("search/*/trial-*.json"))) >= 4:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(file)
 
@@ -79,7 +80,7 @@ def test_a_full_disk_stops_the_search_with_its_cause_and_loses_nothing(own_run, 
         mitoray.tune(own_run, trials=8)
     kept = finished_work(own_run)
     assert mitoray.load(own_run).manifest.model_id == before
-    assert mitoray.tune(own_run, trials=8).trials == 16
+    assert mitoray.tune(own_run, trials=8).trials == 9
     assert kept.items() <= finished_work(own_run).items()
 
 

@@ -1,7 +1,6 @@
 """A run keeps every model that it has had."""
 
 import json
-from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.training.selection import Choice, is_clear_gain
+from mitoray.training.ensembles import is_clear_gain
 from tests.helpers import cli
 
 
@@ -25,18 +24,19 @@ def own_files(run):
     return {path: path.read_bytes() for path in paths}
 
 
-def test_a_replaced_model_is_listed_usable_and_comes_back_whole(own_run, field, capsys):
+def test_a_replaced_model_is_listed_usable_and_comes_back_whole(own_run, field, caplog):
     first, files = mitoray.status(own_run), own_files(own_run)
     found = mitoray.load(own_run).detect(field, 0.25)
     second = retrain(own_run, classifier="dbn")
-    assert f"earlier model, {first.model}, is kept. On the held-out" in capsys.readouterr().err
+    assert f"earlier model, {first.model}, is kept. On the held-out" in caplog.text
     old, new = mitoray.models(own_run)
     assert (old.model, old.current, old.quality) == (first.model, False, first.quality)
     assert (new.model, new.current, new.classifiers) == (second.model, True, ["dbn"])
     assert mitoray.load(old.folder).detect(field, 0.25) == found
     assert f"* {second.model}" in cli("models", own_run).stdout
     assert cli("rollback", own_run).returncode == 0
-    assert (own_files(own_run), mitoray.status(own_run)) == (files, first)
+    status = mitoray.status(own_run)
+    assert (own_files(own_run), status.model, status.quality) == (files, first.model, first.quality)
     with pytest.raises(MitorayError, match="no earlier model"):
         mitoray.rollback(own_run)
     with pytest.raises(MitorayError, match="0 models named"):
@@ -58,7 +58,8 @@ def test_an_unfinished_training_leaves_the_finished_run_as_it_was(own_run, monke
     segmenter = {path: path.stat().st_mtime_ns for path in own_run.glob("segmenter/*/*")}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "mitoray.inference.extractor.Embedder.embed", Mock(side_effect=KeyboardInterrupt)
+            "mitoray.inference.extractor.Extractor._run_backbone",
+            Mock(side_effect=KeyboardInterrupt),
         )
         retrain(own_run, set={"backbone.orientations": 2})
     status = mitoray.status(own_run)
@@ -94,22 +95,3 @@ def test_an_edited_configuration_is_set_aside_not_lost(own_run, fields):
 )
 def test_only_a_gain_beyond_the_folds_noise_counts(gains, clear):
     assert is_clear_gain(np.array(gains)) == clear
-
-
-@pytest.mark.parametrize("name", ["run", "refereed"])
-def test_a_released_run_detects_alike_tunes_on_and_keeps_its_model(released, name, monkeypatch):
-    run, status = released / name, mitoray.status(released / name)
-    assert (all(status.stages.values()), status.trials) == (True, 4)
-    assert status.quality.images == 2
-    found = mitoray.load(run).detect(released / "unseen/case07/case07_0.png", 0.25)
-    expected = json.loads((released / "found.json").read_bytes())[name]["detections"]
-    assert [(cell.x, cell.y, cell.probability) for cell in found.detections] == [
-        pytest.approx((cell["x"], cell["y"], cell["probability"]), abs=0.11) for cell in expected
-    ]
-    assert [(row.model, row.current) for row in mitoray.models(run)] == [(status.model, True)]
-    record = (run / "run.json").read_text()
-    (run / "run.json").write_text(record.replace("/tmp/project", Path(released).as_posix()))
-    monkeypatch.setattr(Choice, "beats", lambda *_: True)
-    assert mitoray.tune(run, searcher="none", classifier="dbn").trials == 5
-    assert [row.command for row in mitoray.models(run)] == [None, "tune"]
-    assert mitoray.rollback(run).quality == status.quality

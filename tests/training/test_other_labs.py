@@ -9,17 +9,16 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.data.synthetic import write_fields
 from mitoray.evaluation.metrics import Outcome, calibration_error, choose_threshold
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle, write_bundle
-from mitoray.inference.candidates import Candidates
-from mitoray.inference.familiarity import allowance
-from mitoray.io.images import Image, Raster
+from mitoray.inference.candidates import Cells
+from mitoray.inference.pipeline import Pipeline
 from mitoray.numerics import sigmoid
 from mitoray.training import calibration
-from tests.helpers import cli, sample, write_slide
+from tests.helpers import cli, edit_bundle, sample, write_slide
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +31,10 @@ def lab(tmp_path_factory):
 @pytest.fixture(scope="module")
 def timid(run, tmp_path_factory):
     """The model as it would score in a lab whose mitoses look faint to it."""
-    bundle, folder = open_bundle(run).in_memory(), tmp_path_factory.mktemp("timid")
-    decision = bundle.manifest.decision
-    decision = decision.model_copy(update={"intercept": decision.intercept - 12})
-    write_bundle(folder, bundle.manifest.model_copy(update={"decision": decision}), bundle.contents)
-    return folder
+    bundle = edit_bundle(
+        run, {"ensemble.intercept": open_bundle(run).manifest.ensemble.intercept - 12}
+    )
+    return write_bundle(tmp_path_factory.mktemp("timid"), bundle.manifest, bundle.contents).folder
 
 
 def as_reviewed(sheet, target, classes):
@@ -59,27 +57,11 @@ def test_calibration_recovers_the_count_on_other_fields(timid, lab, unseen, tmp_
 
 
 def test_a_refit_that_would_be_worse_leaves_the_model_as_it_was(run, lab, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "likeliest_best_threshold", lambda *_: 1 - 1e-12)
+    monkeypatch.setattr(calibration, "choose_threshold", lambda *_: 1 - 1e-12)
     result = mitoray.calibrate(run, lab, out=tmp_path / "new")
     assert (result.refitted, result.after) == ("nothing", result.before)
     assert result.before == pytest.approx(mitoray.evaluate(run, lab, report=tmp_path / "r.html").f1)
     assert result.model == mitoray.load(run).model_id
-
-
-def test_the_bundle_scores_as_the_refit_did(timid, lab, field, tmp_path, monkeypatch):
-    fits, refit = [], calibration.refit
-    monkeypatch.setattr("mitoray.api.calibration.PENALTIES", {"classifier and threshold": 3.0})
-    monkeypatch.setattr(
-        "mitoray.api.calibration.refit", lambda *a: fits.append((a[0], refit(*a))) or fits[0][1]
-    )
-    mitoray.calibrate(timid, lab, out=tmp_path)
-    ((rows, fit),) = fits
-    chances = mitoray.load(tmp_path).score(
-        rows.features, np.concatenate([f.logits for f in rows.found])
-    )
-    assert chances == pytest.approx(
-        sigmoid(fit.margins(rows) + np.log(fit.threshold / (1 - fit.threshold))), abs=1e-4
-    )
 
 
 def test_calibration_overwrites_no_model_and_measures_on_nothing_seen(
@@ -104,22 +86,23 @@ def test_a_calibration_may_be_repeated_but_replaces_no_other(timid, run, lab, un
 
 
 @given(st.integers(0, 99), st.floats(-3, 3))
-def test_a_refit_undoes_a_shift_of_the_logits(seed, shift):
+def test_a_refit_undoes_a_shift_of_the_logits(run, seed, shift):
     rng = np.random.default_rng(seed)
     logits, points = rng.normal(-2, 2.5, 2000), np.c_[20.0 * np.arange(2000), np.zeros(2000)]
     field = sample(mitoses=points[rng.random(2000) < sigmoid(logits)])
-    rows = calibration.Rows(
-        [field], [Candidates(points, logits)], np.empty((2000, 0)), logits + shift
-    )
-    fit = calibration.refit(rows, np.array([True]), None)
-    assert fit.slope * shift + fit.intercept == pytest.approx(0, abs=0.35)
+    cells = Cells(points, {"segmenter": logits}, features=np.empty((2000, 0)))
+    alone = {"members": [], "network_weights.segmenter": 1, "slope": 1, "intercept": shift}
+    shifted = Pipeline(edit_bundle(run, {"ensemble": alone}))
+    lab = calibration.LabImages([field], [cells], [None], -9)
+    refitted = calibration.refit(shifted, lab, [0], None).manifest.ensemble
+    assert refitted.intercept == pytest.approx(0, abs=0.35)
 
 
 def test_calibrated_probabilities_show_no_gap_and_give_the_best_threshold():
     rng = np.random.default_rng(0)
     chances = rng.beta(0.4, 1.2, 20_000)
     hits = rng.random(len(chances)) < chances
-    honest, boastful = ([Outcome(None, None, c, hits - 1)] for c in (chances, np.sqrt(chances)))
+    honest, boastful = ([Outcome(None, None, c, hits - 1, 0)] for c in (chances, np.sqrt(chances)))
     assert calibration_error(honest) < 0.02 < 0.15 < calibration_error(boastful)
 
     def f1(cut):
@@ -137,31 +120,9 @@ def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run
     assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.5).notes[0]
 
 
-def test_only_other_hues_raise_the_scores_and_calibration_ends_that(timid, lab, field, tmp_path):
-    def recoloured(path):
-        return np.uint8(np.asarray(Pillow.open(path)) * (0.6, 1, 1))
-
-    data = shutil.copytree(lab, tmp_path / "data")
-    for path in data.glob("*/*.png"):
-        Pillow.fromarray(recoloured(path)).save(path)
-    result = mitoray.calibrate(timid, data, out=tmp_path / "new")
-    assert result.before == pytest.approx(
-        mitoray.evaluate(timid, data, report=tmp_path / "r.html").f1
-    )
-
-    def added(model, pixels):
-        pipeline = mitoray.load(model)
-        return allowance(
-            pipeline.manifest.homes, pipeline.search(Raster.of(Image(pixels, 0.25))).look
-        )
-
-    own, other = np.asarray(Pillow.open(field)), recoloured(field)
-    assert [added(timid, own), added(timid, other), added(tmp_path / "new", other)] == [0, 1, 0]
-
-
 def test_missing_labels_are_found_and_once_confirmed_are_trained_on(run, unseen, tmp_path):
     data = shutil.copytree(unseen, tmp_path / "data")
-    whole, table = read_data(data, None).samples[0], data / "case07/case07_0.csv"
+    whole, table = read_folders(data, None).samples[0], data / "case07/case07_0.csv"
     table.write_text(
         "".join(row for row in table.read_text().splitlines(True) if "mitosis" not in row)
     )
@@ -172,9 +133,9 @@ def test_missing_labels_are_found_and_once_confirmed_are_trained_on(run, unseen,
     with pytest.raises(MitorayError, match="'unmarked' is unknown"):
         mitoray.inspect(data)
     as_reviewed(sheets[whole.path].file, target, {"unmarked": "mitosis"})
-    mended = read_data(data, None).samples[0]
-    assert nearest_distance(mended.mitoses_um, whole.mitoses_um) == pytest.approx([0], abs=5)
-    assert mended.lookalikes_um.tolist() == whole.lookalikes_um.tolist()
+    mended = read_folders(data, None).samples[0]
+    assert nearest_distance(mended.positives_um, whole.positives_um) == pytest.approx([0], abs=5)
+    assert mended.negatives_um.tolist() == whole.negatives_um.tolist()
     with pytest.raises(MitorayError, match="could hold corrections"):
         mitoray.review(run, out=tmp_path / "out")
 

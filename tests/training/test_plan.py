@@ -8,7 +8,7 @@ from mitoray import MitorayError
 from mitoray.data.samples import Dataset
 from mitoray.data.synthetic import write_fields
 from mitoray.training.config import add_folders, merge_settings, read_config_file, resolve
-from mitoray.training.plan import make_plan, plan_folds
+from mitoray.training.plan import make_plan, plan_splits
 from tests.helpers import sample, write_patches
 
 
@@ -24,7 +24,7 @@ def test_ten_cases_spare_some_that_no_stage_sees_not_even_as_patches(tmp_path):
     extra = write_patches(tmp_path / "patches", [1])
     for path in list(extra.glob("*/*.png")):
         path.rename(path.with_name(f"{made.test.cases[0]}_{path.name}"))
-    assert plan(tmp_path / "fields", extra).segmenter_key == made.segmenter_key
+    assert plan(tmp_path / "fields", extra).training.identity == made.training.identity
     assert not plan(tmp_path / "fields", holdout=0).test.samples
 
 
@@ -44,10 +44,9 @@ def test_patches_of_one_class_train_only_the_segmenter(fields, patches, tmp_path
 
 def test_cases_that_score_a_trial_are_unseen_by_the_finetuning(patches):
     made = plan(patches, finetune={"epochs": 1})
-    tuned_on = {patch.case for patch in made.finetuning_samples}
-    scoring = set().union(*made.folds.groups)
-    assert scoring
-    assert tuned_on == set(made.training.cases) - scoring
+    scored = [patch in made.folds for patch in made.training.samples]
+    assert 0 < sum(scored) < len(scored) / 2
+    assert scored == [patch in made.validation for patch in made.training.samples]
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.booleans()), min_size=1), st.integers(0, 1))
@@ -55,9 +54,9 @@ def test_every_fold_of_patches_and_its_rest_hold_both_classes(rows, epochs):
     samples = [
         sample(str(i), case, [(5, 5)] * hit, patch=True) for i, (case, hit) in enumerate(rows)
     ]
-    folds = plan_folds(Dataset(tuple(samples), ()), resolve({"finetune": {"epochs": epochs}}))
+    _, folds = plan_splits(Dataset(tuple(samples), ()), resolve({"finetune": {"epochs": epochs}}))
     for index in range(len(folds.groups)):
-        assert len({(folds.holds(index, s), len(s.mitoses_um)) for s in samples}) == 4
+        assert len({(folds.find(s) == index, len(s.positives_um)) for s in samples}) == 4
 
 
 def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
@@ -81,6 +80,9 @@ def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
         ({"segmenter.step": 5}, "unknown key 'segmenter.step'. Did you mean 'steps'"),
         ({"data": [{"path": "a", "mmp": 1}]}, "unknown key 'data.0.mmp'"),
         ({"search.name": "tpe"}, "'search.name' cannot be 'tpe'.*'ahba'"),
+        ({"heads.phase": {"classes": ["a", "b"], "clasifier": "dbn"}}, "Did you mean 'classifier'"),
+        ({"heads.phase.classes": ["a", "A"]}, "lists a class twice"),
+        ({"segmenter.steps": "many"}, "'segmenter.steps' cannot be 'many'"),
         ({"preset": "best"}, "no preset 'best'"),
         ({"backbone.neck": True}, "needs finetune.epochs"),
     ],

@@ -10,29 +10,36 @@ from mitoray import MitorayError
 from mitoray.classifiers.kinds import ClassifierSettings
 from mitoray.cluster.workers import Workers
 from mitoray.inference.bundle import open_bundle
-from mitoray.models.config import ALL, FeatureLayout, select_columns
+from mitoray.networks.config import ALL, FeatureLayout, select_columns
 from mitoray.search.trials import Trial
-from mitoray.training.config import SearchSettings
-from mitoray.training.features import Extractor
+from mitoray.training.config import PLAIN_ROWS, SearchSettings
+from mitoray.training.ensembles import Blend, ScoredMember, choose_blend
 from mitoray.training.run import Run
-from mitoray.training.selection import MEMORISED_LOGIT, Choice, Part, best_few, blend, read_study
-from mitoray.training.trials import PLAIN_ROWS, Journal, Objective, Progress, trial_space, untuned
-from mitoray.training.tuner import Ledger
+from mitoray.training.selection import ModelSelection, SearchStage, pick_best
+from mitoray.training.stages import Context
+from mitoray.training.trials import Journal, Objective, TrialResult, make_space
+from mitoray.training.tuner import JournalledSearcher
 from tests.helpers import TINY_BACKBONE
 
-UNTUNED = untuned(ClassifierSettings(), "xgboost")
+UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
+
+
+def select(run):
+    context = Context(Run(run), Run(run).record(), Workers(None))
+    inputs = context.read_outputs(SearchStage.inputs)
+    return ModelSelection(inputs, context, ClassifierSettings(), SearchSettings())
 
 
 @pytest.fixture(scope="module")
-def study(run):
-    return read_study(Extractor(Run(run), Run(run).record().plan(), Workers(None)))
+def table(run):
+    return select(run).table
 
 
 def test_columns_are_those_of_a_backbone_with_that_layer_and_pool_alone():
     import torch
 
-    from mitoray.models.backbone import BackboneNetwork
-    from mitoray.models.config import BackboneConfig
+    from mitoray.networks.backbone import BackboneNetwork
+    from mitoray.networks.config import BackboneConfig
 
     def features(**shape):
         torch.manual_seed(0)
@@ -48,64 +55,76 @@ def test_columns_are_those_of_a_backbone_with_that_layer_and_pool_alone():
 
 
 @given(st.floats(0.3, 4), st.floats(0, 1))
-def test_weights_shift_between_cases_and_classes_as_asked(study, positive, balance):
-    weights = study.weights(slice(None), {"positive_weight": positive, "case_balance": balance})
-    labels = study.labels
+def test_weights_shift_between_cases_and_classes_as_asked(table, positive, balance):
+    weights = table.weigh(slice(None), {"positive_weight": positive, "case_balance": balance})
+    labels = table.labels
     assert weights.mean() == pytest.approx(1)
     assert weights[labels].mean() / weights[~labels].mean() == pytest.approx(positive)
-    sizes = np.bincount(study.cases[~labels])[study.cases[~labels]]
+    sizes = np.bincount(table.cases[~labels])[table.cases[~labels]]
     assert (np.diff(weights[~labels][np.argsort(sizes)]) <= 1e-12).all()
 
 
 @pytest.mark.parametrize("kind", ["xgboost", "dbn"])
-def test_a_trial_leaves_nothing_behind_in_the_folds_that_it_shares(study, kind):
-    objective, plain = Objective(study), untuned(ClassifierSettings(), kind)
-    heavy = objective.trial(kind, plain | {"positive_weight": 4.0})
+def test_a_trial_leaves_nothing_behind_in_the_folds_that_it_shares(table, kind):
+    objective, plain = Objective(table), ClassifierSettings().untuned(kind) | PLAIN_ROWS
+    heavy = objective.run_trial(kind, plain | {"positive_weight": 4.0})
     prepared = dict(objective.learners)
-    again = objective.trial(kind, plain)
+    again = objective.run_trial(kind, plain)
     assert objective.learners == prepared
     assert heavy.logits.mean() > again.logits.mean()
-    assert np.array_equal(again.logits, Objective(study).trial(kind, plain).logits)
+    assert np.array_equal(again.logits, Objective(table).run_trial(kind, plain).logits)
 
 
-def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(study):
-    stopped = Objective(study).trial("xgboost", UNTUNED, prune_below=[0, 1.1])
+def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(table):
+    stopped = Objective(table).run_trial("xgboost", UNTUNED, prune_below=[0, 1.1])
     assert (len(stopped.fold_scores), stopped.complete) == (2, False)
-    oracle = replace(study, prior=100.0 * study.labels)
-    assert Objective(oracle).trial("xgboost", UNTUNED).fold_scores[:2] == stopped.fold_scores
+    oracle = replace(table, cells=replace(table.cells, logits={"segmenter": 100.0 * table.labels}))
+    assert Objective(oracle).run_trial("xgboost", UNTUNED).fold_scores[:2] == stopped.fold_scores
 
 
-def test_the_ledger_sets_bars_and_a_resumed_one_remembers_stopped_trials(study, tmp_path):
-    def ledger():
-        space = trial_space("xgboost", study.layout)
-        return Ledger(Journal(tmp_path), "xgboost", UNTUNED, space, SearchSettings(), 0)
+def test_the_searcher_prunes_and_a_resumed_one_remembers_pruned_trials(table, tmp_path):
+    def make_searcher():
+        space = make_space("xgboost", table.layout)
+        return JournalledSearcher(Journal(tmp_path), "xgboost", UNTUNED, space, SearchSettings(), 0)
 
-    first, prune_below = ledger(), []
+    first, prune_below = make_searcher(), []
     for number, scores in enumerate([[0.8] * 3, [0.7] * 3, [0.9] * 3, [0.6] * 3, [0.1]]):
-        prune_below.append(first.suggest(str(number))["bars"])
-        end = Progress(scores, np.zeros(1, np.float32), 1, complete=len(scores) == 3)
+        prune_below.append(first.suggest(str(number))["prune_below"])
+        end = TrialResult(scores, np.zeros(1, np.float32), 1, complete=len(scores) == 3)
         first.on_trial_complete(str(number), {"end": end})
     assert prune_below == [[]] * 4 + [pytest.approx([0.72] * 3)]
-    resumed = ledger()
-    trials = resumed.journal.finished("xgboost")
+    resumed = make_searcher()
+    trials = resumed.journal.list_finished("xgboost")
     assert (trials[0].searcher, trials[4].score, trials[4].error) == ("untuned", None, None)
     following = resumed.suggest("next")
-    assert following["bars"] == pytest.approx([0.66, 0.72, 0.72])
+    assert following["prune_below"] == pytest.approx([0.66, 0.72, 0.72])
     assert following["parameters"] not in [trial.parameters for trial in trials]
 
 
-def test_the_blend_trusts_whichever_knows_more_than_it_has_memorised(study):
-    noise = np.random.default_rng(0).normal(size=(3, len(study.labels)))
+def test_the_blend_trusts_whichever_knows_more(table):
+    noise = np.random.default_rng(0).normal(size=(2, len(table.labels)))
 
-    def blended(prior, trees, linear):
-        knowing = np.array([[prior], [trees], [linear]]) * study.labels + noise
-        parts = [[Part("xgboost", PLAIN_ROWS, knowing[1])]]
-        choice = blend(replace(study, prior=knowing[0]), parts, knowing[2], free_weight=True)
-        return choice.segmenter_weight, sum(p.share for p in choice.parts if p.kind == "linear")
+    def share_of_linear(trees, linear):
+        knowing = np.array([[trees], [linear]]) * table.labels + noise
+        blend = choose_blend(table, [[ScoredMember("xgboost", UNTUNED, knowing[0])]], knowing[1])
+        return sum(member.weight for member in blend.members if member.kind == "linear")
 
-    assert blended(MEMORISED_LOGIT, 2, -1) == (0.35, 0)
-    assert blended(MEMORISED_LOGIT + 2, 0, 0)[0] == 1.4
-    assert blended(MEMORISED_LOGIT, 0, 2)[1] == 0.75
+    assert (share_of_linear(2, -1), share_of_linear(0, 2)) == (0, 0.75)
+
+
+def test_what_the_segmenter_has_memorised_moves_no_number_of_the_model(run):
+    honest, flattered = select(run), select(run)
+    table, record = honest.table, Run(run).record()
+    is_seen = np.ones(len(table.labels), bool)
+    for image, rows in (image for fold in table.folds for image in fold.images):
+        is_seen[rows] = image not in record.validation
+    assert 0.5 < is_seen.mean() < 0.9
+    logits = {
+        "segmenter": table.cells.logits["segmenter"] + np.float32(20) * (is_seen & table.labels)
+    }
+    flattered.table = replace(table, cells=replace(table.cells, logits=logits))
+    first, second = (own.fit(own.choose(True)).manifest for own in (honest, flattered))
+    assert first == second
 
 
 def test_the_best_quarter_of_the_finished_trials_is_averaged():
@@ -117,15 +136,18 @@ def test_the_best_quarter_of_the_finished_trials_is_averaged():
         "fold_scores": [],
     }
     trials = [Trial(number=n, score=n / 20 if n % 2 else None, **common) for n in range(12)]
-    assert [trial.number for trial in best_few(trials, 8)] == [11, 9, 7]
-    assert [trial.number for trial in best_few(trials, 1) + best_few(trials[:2], 8)] == [11, 1]
+    assert [trial.number for trial in pick_best(trials, 8)] == [11, 9, 7]
+    assert [trial.number for trial in pick_best(trials, 1) + pick_best(trials[:2], 8)] == [11, 1]
 
 
+@pytest.mark.ray
 def test_fixed_settings_stay_and_the_others_vary(patches, unseen_patches, tmp_path):
     settings = {"backbone.pool_um": [4, 12], "search.fixed": ["max_depth", "linear_share"]}
     options = {"out": tmp_path, "classifier": "xgboost", "test": unseen_patches}
     status = mitoray.train(patches, set=TINY_BACKBONE | settings, trials=16, **options)
-    trials = [Trial.model_validate_json(p.read_bytes()) for p in tmp_path.glob("search/*/*.json")]
+    trials = [
+        Trial.model_validate_json(p.read_bytes()) for p in tmp_path.glob("search/*/trial-*.json")
+    ]
     seen = {name: {trial.parameters[name] for trial in trials} for name in UNTUNED}
     assert (seen.pop("max_depth"), seen["pool_um"], seen["layer"]) == (
         {3},
@@ -143,7 +165,20 @@ def test_fixed_settings_stay_and_the_others_vary(patches, unseen_patches, tmp_pa
             mitoray.tune(tmp_path, set=wrong)
 
 
-def test_cleanly_separated_data_does_not_push_the_threshold_to_certainty(study):
-    spread = np.random.default_rng(0).uniform(30, 60, len(study.labels))
-    part = Part("linear", {}, np.where(study.labels, spread, -5))
-    assert 0.01 <= Choice(study, [part], 0).decision().threshold <= 0.9
+def test_cleanly_separated_data_does_not_push_the_threshold_to_certainty(run, table):
+    spread = np.random.default_rng(0).uniform(30, 60, len(table.labels))
+    member = ScoredMember("xgboost", UNTUNED, np.where(table.labels, spread, -5))
+    assert 0.1 <= select(run).fit(Blend(table, [member])).manifest["threshold"] <= 0.9
+
+
+def test_a_table_past_its_limit_drops_copies_first_and_keeps_every_fold(own_run, table):
+    def count_images(max_rows):
+        settings = {"classifier.max_rows": max_rows}
+        mitoray.train(config=own_run / "config.yaml", out=own_run, set=settings)
+        smaller = select(own_run).table
+        assert len(smaller.folds) == 3
+        return len(smaller.stains), sum(len(fold.images) for fold in smaller.folds)
+
+    originals, views = count_images(len(table.labels) * 3 // 4)
+    assert 12 == originals < views < 24
+    assert count_images(1) == (4, 4)

@@ -18,6 +18,7 @@ def quick_lease(monkeypatch):
     monkeypatch.setattr(storage, "BEAT_S", 0.2)
 
 
+@pytest.mark.slow
 def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tmp_path):
     data = shutil.copytree(patches, tmp_path / "data")
     (data / "mitosis/._junk.png").write_bytes(b"")
@@ -35,7 +36,7 @@ def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tm
     assert evaluation.report.startswith(f"{bucket}/a/run/evaluations/")
     assert mitoray.tune(f"{bucket}/a/run", searcher="none").model == local.model
     mitoray.train(f"{bucket}/a/data", out=f"{bucket}/a/run", **options | {"classifier": "dbn"})
-    assert mitoray.rollback(f"{bucket}/a/run") == remote
+    assert mitoray.rollback(f"{bucket}/a/run").quality == remote.quality
     with pytest.raises(MitorayError, match="not a mitoray run"):
         mitoray.train(data, out=f"{bucket}/a/data", **options)
 

@@ -8,22 +8,26 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.data.synthetic import write_fields
 from mitoray.inference.bundle import open_bundle
+from mitoray.training import flow
 from mitoray.training.run import Run
+from mitoray.training.stages import Output, Stage
 from mitoray.training.trials import Journal
 from tests.helpers import QUICK, TINY_BACKBONE, write_patches
 
 
 def journal(folder):
     run = Run(folder)
-    return Journal(run.stage("search", run.record().study))
+    return Journal(run.journal_folder(run.record().journal))
 
 
 def stamps(folder, pattern):
     return {path: path.stat().st_mtime_ns for path in folder.glob(pattern)}
 
 
+@pytest.mark.ray
 def test_a_run_learns_and_its_stored_figure_is_what_evaluate_gives(own_run, unseen):
-    status, evaluation = mitoray.status(own_run), mitoray.evaluate(own_run, unseen)
+    status = mitoray.train(config=own_run / "config.yaml", out=own_run, searcher="ahba", trials=8)
+    evaluation = mitoray.evaluate(own_run, unseen)
     assert all(status.stages.values())
     assert [trial.searcher for trial in journal(own_run).trials].count("ahba") == 7
     assert (status.trials, status.failed_trials) == (8, 0)
@@ -58,7 +62,7 @@ def test_a_changed_label_retrains_and_a_changed_image_is_embedded_again(patches,
         status = mitoray.train(
             data, out=out, set=TINY_BACKBONE, searcher="none", classifier="xgboost"
         )
-        return status.model, len(stamps(out, "features/*/*"))
+        return status.model, len(stamps(out, "features/??/*"))
 
     first = train()
     patch = min(data.glob("mitosis/*"))
@@ -70,6 +74,7 @@ def test_a_changed_label_retrains_and_a_changed_image_is_embedded_again(patches,
     assert (first[1], relabelled[1], repainted[1]) == (84, 84, 85)
 
 
+@pytest.mark.ray
 def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(patches, tmp_path):
     data, out = shutil.copytree(patches, tmp_path / "data"), tmp_path / "run"
     stunted = {"classifier.xgboost": {"trees": 1, "max_depth": 1, "colsample_bytree": 0.01}}
@@ -104,13 +109,17 @@ def test_one_case_trains_and_says_what_its_score_is_worth(tmp_path, images, note
     assert mitoray.load(status.run).detect(tmp_path / "data/case01/case01_0.png", 0.25).count > 0
 
 
+@pytest.mark.slow
 def test_ahbatl_trains_on_fields_with_extra_patches(fields, unseen, patches, tmp_path):
     settings = QUICK | {"finetune.epochs": 2, "segmenter.batch_size": 8}
     status = mitoray.train(
         [fields, patches], test=unseen, out=tmp_path, preset="ahbatl", set=settings
     )
     manifest = open_bundle(tmp_path).manifest
-    assert (manifest.segmenter.shape.name, len(manifest.origin.images)) == ("pspnet", 12 + 84)
+    assert (manifest.networks.segmenter.config.name, len(manifest.origin.images)) == (
+        "pspnet",
+        12 + 84,
+    )
     assert status.quality.average_precision > 0.7
 
 
@@ -119,16 +128,18 @@ def test_two_commands_cannot_share_a_run(own_run):
         mitoray.tune(own_run)
 
 
+@pytest.mark.slow
 def test_the_papers_literal_settings_in_the_docs_train(patches, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     file = tmp_path / "literal.yaml"
     file.write_text(textwrap.dedent(manual.split("literal settings are:\n\n")[1].split("\n\n")[0]))
     quick = TINY_BACKBONE | {"finetune.epochs": 1}
     mitoray.train(patches, out=tmp_path / "run", config=file, set=quick, searcher="none")
-    shape = open_bundle(tmp_path / "run").manifest.backbone.shape
+    shape = open_bundle(tmp_path / "run").manifest.networks.backbone.config
     assert (shape.layers, shape.patch_px) == ((4,), 224)
 
 
+@pytest.mark.ray
 def test_a_failed_trial_is_recorded_and_never_becomes_the_model(patches, tmp_path):
     settings = TINY_BACKBONE | {"classifier.dbn.learning_rate": 1e30}
     with pytest.raises(MitorayError, match="untuned dbn trial failed"):
@@ -136,3 +147,35 @@ def test_a_failed_trial_is_recorded_and_never_becomes_the_model(patches, tmp_pat
     status = mitoray.status(tmp_path)
     assert (status.trials, status.failed_trials, status.model) == (2, 1, None)
     assert any("diverged" in (trial.error or "") for trial in journal(tmp_path).trials)
+
+
+def test_a_damaged_entry_of_the_feature_cache_is_computed_again(own_run):
+    before = mitoray.status(own_run)
+    for path in own_run.glob("features/??/*"):
+        path.write_bytes(b"half")
+    assert mitoray.tune(own_run, searcher="none") == before
+
+
+def test_a_stage_from_outside_is_run_shown_packed_and_redone_for_a_new_version(
+    own_run, monkeypatch
+):
+    calls = []
+
+    class Stricter(Stage):
+        name, inputs = "stricter", ("search",)
+
+        def describe(self):
+            return None
+
+        def run(self, inputs, context):
+            calls.append(self.version)
+            return Output(manifest={"threshold": inputs.manifest["threshold"] + 0.05})
+
+    threshold, list_stages = open_bundle(own_run).manifest.threshold, flow.list_stages
+    monkeypatch.setattr(flow, "list_stages", lambda plan: [*list_stages(plan), Stricter(plan)])
+    before = stamps(own_run, "[fs]*/**/*.*")
+    for Stricter.version in 1, 1, 2:
+        status = mitoray.train(config=own_run / "config.yaml", out=own_run)
+    assert (calls, status.stages["stricter"]) == ([1, 2], True)
+    assert open_bundle(own_run).manifest.threshold == threshold + 0.05
+    assert before.items() < stamps(own_run, "[fs]*/**/*.*").items()

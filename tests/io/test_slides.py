@@ -4,14 +4,14 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pillow
+from pydantic import TypeAdapter
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.api.inspection import read_data
-from mitoray.data.samples import View
+from mitoray.data.discovery import read_folders
+from mitoray.data.samples import Sample, View
 from mitoray.io.images import FolderMpp
 from mitoray.io.reading import open_raster, read_image
-from mitoray.training.run import StoredSample
 from tests.helpers import geojson, lay_out, rectangle, write_leica, write_slide
 
 PIXELS = np.random.default_rng(0).integers(60, 256, (70, 90, 3), np.uint8)
@@ -169,11 +169,14 @@ def test_annotated_regions_of_a_slide_are_its_fields(tmp_path):
     (tmp_path / "a.geojson").write_text(
         geojson(*marks, rectangle("Region*", 10, 10, 40, 30), triangle)
     )
-    data = read_data(tmp_path, None)
+    data = read_folders(tmp_path, None)
     box, half = sorted(data.samples, key=lambda sample: sample.corner_px[0])
     assert (len(data.cases), half.area_mm2) == (1, pytest.approx(450 / 16e6))
-    assert (box.mitoses_um.tolist(), half.mitoses_um.tolist()) == ([[1.25, 2.5]], [[1.25, 1.25]])
+    assert (box.positives_um.tolist(), half.positives_um.tolist()) == (
+        [[1.25, 2.5]],
+        [[1.25, 1.25]],
+    )
     assert (View(box).read().pixels == PIXELS[10:30, 10:40]).all()
-    stored = StoredSample.model_validate_json(StoredSample.of(half).model_dump_json()).sample()
+    stored = TypeAdapter(Sample).validate_json(TypeAdapter(Sample).dump_json(half))
     pixels = View(stored).read().pixels
     assert (pixels[:10, :10] == PIXELS[10:20, 50:60]).all() and (pixels[20:, 20:] == 255).all()

@@ -11,9 +11,8 @@ from timm.models._hub import load_model_config_from_path
 from torch import nn
 
 from mitoray.errors import UsageError
-from mitoray.models.config import BackboneConfig
-from mitoray.models.torch_support import Normalise
-from mitoray.models.weights import build_with_weights, name_load_errors
+from mitoray.networks.config import BackboneConfig
+from mitoray.networks.weights import Normalise, build_with_weights, name_load_errors
 
 NECK_CHANNELS = 128
 
@@ -55,6 +54,10 @@ class BackboneNetwork(nn.Module):
         if self.neck is not None:
             features.append(self.neck(maps[-1]).mean(dim=(2, 3)))
         return torch.cat(features, dim=1)
+
+    def add_linear_layer(self, dropout: float) -> nn.Module:
+        """Returns a classifier with one logit, through which this network can be trained."""
+        return nn.Sequential(self, nn.Dropout(dropout), nn.Linear(self.width, 1))
 
     def _maps(self, pixels: torch.Tensor) -> list[torch.Tensor]:
         maps = list(self.body(self.normalise(pixels)))

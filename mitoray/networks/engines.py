@@ -3,18 +3,18 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mitoray.device import cpu_count, this_thread
-from mitoray.models.config import BackboneConfig, NetworkFiles, SegmenterConfig
+from mitoray.networks.config import StoredNetwork
 
 Runner = Callable[[np.ndarray], np.ndarray]
 """Takes RGB pixels, uint8 of shape (n, height, width, 3), and gives float32."""
 
 
-def onnx_runner(graph: bytes) -> Runner:
+def open_in_onnx_runtime(graph: bytes) -> Runner:
     # ONNX Runtime reports to Microsoft by default. The variable counts only before its import,
     # which the caller may have made already.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -44,28 +44,10 @@ def onnx_runner(graph: bytes) -> Runner:
     return run
 
 
-if TYPE_CHECKING:
-    from torch import nn
-
-Shape = SegmenterConfig | BackboneConfig
-
-
-def open_network(
-    shape: Shape, files: NetworkFiles, read: Callable[[str], bytes], device: str
-) -> Runner:
+def open_network(network: StoredNetwork, read: Callable[[str], bytes], device: str) -> Runner:
+    """Opens a network in the engine that suits `device`. `read` returns a file's content."""
     if device == "cpu":
-        return onnx_runner(read(files.onnx))
-    from mitoray.models.torch_support import gpu_runner
+        return open_in_onnx_runtime(read(network.onnx))
+    from mitoray.networks.torch_support import open_in_torch, rebuild_network
 
-    return gpu_runner(load_in_torch(shape, read(files.safetensors)), device)
-
-
-def load_in_torch(shape: Shape, weights: bytes) -> "nn.Module":
-    from mitoray.models.backbone import BackboneNetwork
-    from mitoray.models.segmenter import SegmenterNetwork
-    from mitoray.models.torch_support import load_weights
-
-    empty = (
-        SegmenterNetwork(shape) if isinstance(shape, SegmenterConfig) else BackboneNetwork(shape)
-    )
-    return load_weights(empty, weights)
+    return open_in_torch(rebuild_network(network.config, read(network.safetensors)), device)

@@ -2,13 +2,14 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import timm
+import torch
 from huggingface_hub import constants as hub
 from huggingface_hub import hf_hub_download
 from timm.models._hub import download_cached_file, get_cache_dir
@@ -24,7 +25,8 @@ Network = TypeVar("Network", bound=nn.Module)
 def name_load_errors(name: str, section: str) -> Iterator[None]:
     """Turns any failure to load weights into an error with the host and the remedy."""
     # timm warns of the classifier's weights, which a feature extractor has no use for.
-    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
+    timm_log = logging.getLogger("timm.models._builder")
+    timm_log.addFilter(mute := lambda record: record.levelno >= logging.ERROR)
     try:
         yield
     except MitorayError:
@@ -37,6 +39,8 @@ def name_load_errors(name: str, section: str) -> Iterator[None]:
             f" connection to {host}, or give a local file: --set {section}.weights=FILE."
             " For a machine that is offline, run jobs/fetch_weights.py on one that is not."
         ) from error
+    finally:
+        timm_log.removeFilter(mute)
 
 
 def fetch_weights(name: str, section: str, folder: Path) -> Path:
@@ -94,3 +98,18 @@ def build_with_weights(
             f" '{name}', such as {missing[0]}. Give a checkpoint with timm's names for that model."
         )
     return network
+
+
+class Normalise(nn.Module):
+    """Converts uint8 pixels (n, height, width, 3) to what the pretrained weights expect."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std

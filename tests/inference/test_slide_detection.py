@@ -13,12 +13,15 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
-from mitoray.inference.scanning import plan_tiles
+from mitoray.inference.candidates import Segmenter
+from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.scanning import Scanner
 from mitoray.io.images import Level, Pyramid, Raster
-from mitoray.models.config import SegmenterConfig
+from mitoray.networks.config import SegmenterConfig
 from tests.helpers import (
     QUICK,
     cli,
+    edit_bundle,
     geojson,
     places,
     rectangle,
@@ -53,7 +56,7 @@ def test_the_cores_of_a_slides_tiles_cover_its_bounds_once(width, height, mpp, c
     raster = Raster(Pyramid([Level(bounds[2:], None)], scanned_px=bounds), mpp)
     cores = [
         shapely.box(*t.core_um.ravel())
-        for t in plan_tiles(raster, SegmenterConfig(), 10, None, None)
+        for t in Scanner(Segmenter(None, SegmenterConfig())).plan_tiles(raster)
     ]
     whole = shapely.box(*raster.bounds_um.ravel())
     assert sum(core.area for core in cores) == pytest.approx(whole.area)
@@ -61,11 +64,10 @@ def test_the_cores_of_a_slides_tiles_cover_its_bounds_once(width, height, mpp, c
 
 
 @pytest.mark.parametrize(("tile_px", "mpp"), [(112, 0.25), (272, 0.25), (112, 0.2431)])
-def test_seams_neither_lose_nor_double_a_mitosis(run, tissue, monkeypatch, tile_px, mpp):
+def test_seams_neither_lose_nor_double_a_mitosis(run, tissue, tile_px, mpp):
     model, pixels = mitoray.load(run), tissue[0][:1024, :1024]
     whole = model.detect(pixels, mpp)
-    monkeypatch.setattr("mitoray.inference.scanning.TILE_PX", tile_px)
-    tiled = model.detect(pixels, mpp)
+    tiled = Pipeline(edit_bundle(run, {"inference.tile_px": tile_px})).detect(pixels, mpp)
     assert same_places(places(tiled), places(whole), 0.3 if mpp == 0.25 else 24)
     assert tiled.tissue_mm2 == pytest.approx(whole.tissue_mm2, rel=0.02)
 

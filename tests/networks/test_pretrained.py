@@ -9,12 +9,15 @@ import threading
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import timm
 import torch
 
 from mitoray.inference.bundle import open_bundle
 from tests.helpers import cli, set_flags
+
+pytestmark = pytest.mark.slow
 
 XCEPTION = "legacy_xception.tf_in1k"
 SCRIPT = Path(__file__).parents[2] / "jobs/fetch_weights.py"
@@ -52,5 +55,6 @@ def test_mnsc_trains_offline_from_what_was_fetched(patches, tmp_path, monkeypatc
     result = train_offline(patches, tmp_path)
     assert result.returncode == 0, result.stderr
     bundle = open_bundle(tmp_path / "run")
-    trained = safetensors.torch.load(bundle.read(bundle.manifest.backbone.files.safetensors))
-    assert torch.allclose(trained["body.conv1.weight"], weights["conv1.weight"], atol=1e-5)
+    trained = safetensors.torch.load(bundle.read(bundle.manifest.networks.backbone.safetensors))
+    (first,) = (value for key, value in trained.items() if value.shape == (32, 3, 3, 3))
+    assert torch.allclose(first, weights["conv1.weight"], atol=1e-5)

@@ -20,13 +20,12 @@ from mitoray.classifiers.dbn import RBM
 from mitoray.classifiers.kinds import ClassifierSettings, make_learner
 from mitoray.data.synthetic import draw_field
 from mitoray.device import find_gpu_fault
-from mitoray.inference.bundle import open_bundle
 from mitoray.inference.pipeline import Pipeline
-from mitoray.models.backbone import BackboneNetwork
-from mitoray.models.config import BackboneConfig, SegmenterConfig
-from mitoray.models.segmenter import SegmenterNetwork
-from mitoray.models.torch_support import training_pass
-from tests.helpers import QUICK, cli
+from mitoray.networks.backbone import BackboneNetwork
+from mitoray.networks.config import BackboneConfig, SegmenterConfig
+from mitoray.networks.segmenter import SegmenterNetwork
+from mitoray.networks.torch_support import training_pass
+from tests.helpers import QUICK, cli, edit_bundle
 
 without_gpu = pytest.mark.skipif(not find_gpu_fault(), reason="this machine has a GPU that works")
 
@@ -57,7 +56,7 @@ def kernels_of_a_step(network):
 
 def test_weights_are_averaged_in_the_way_that_torch_takes_on_a_gpu(fields, tmp_path, monkeypatch):
     monkeypatch.setattr(swa_utils, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
-    assert mitoray.train(fields, out=tmp_path, set=QUICK | {"segmenter.steps": 60}).model
+    assert mitoray.train(fields, out=tmp_path, set=QUICK | {"segmenter.steps": 30}).model
 
 
 @pytest.mark.parametrize("pool_um", [(8,), (4, 8)])
@@ -96,8 +95,7 @@ def test_a_gpus_networks_meet_one_thread_each_and_few_shapes(run, monkeypatch):
 
     monkeypatch.setattr(SegmenterNetwork, "forward", segment)
     monkeypatch.setattr(BackboneNetwork, "forward", lambda n, p: batches.add(len(p)) or embed(n, p))
-    monkeypatch.setattr("mitoray.inference.scanning.TILE_PX", 272)
-    pipeline = Pipeline(open_bundle(run), "cpu:0").opened()
+    pipeline = Pipeline(edit_bundle(run, {"inference.tile_px": 272}), "cpu:0").open()
     tissue = np.tile(draw_field(np.random.default_rng(0), 512, 4)[0], (1, 4, 1))
     for rows in 100, 300, 500:
         pixels = np.full_like(tissue, 245)

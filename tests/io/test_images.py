@@ -6,7 +6,7 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from mitoray.data.samples import View
 from mitoray.data.transforms import draw_affine, orient, restain, warp
 from mitoray.io.images import Image
@@ -44,10 +44,10 @@ def test_a_warped_crop_shows_what_its_matrix_says(seed):
 def test_a_view_maps_points_back_to_its_sample(tmp_path, copy):
     Pillow.fromarray(255 - dotted(150, 40)).save(tmp_path / "a.png")
     (tmp_path / "a.csv").write_text("x,y")
-    view = View(read_data(tmp_path, 0.5).samples[0], copy)
+    view = View(read_folders(tmp_path, 0.5).samples[0], copy)
     image = view.read()
     place_um = centre_of_mass(image.pixels < 100) * image.mpp
-    assert view.in_sample(place_um[None])[0] == pytest.approx([75, 20])
+    assert view.to_sample(place_um[None])[0] == pytest.approx([75, 20])
 
 
 def test_the_eight_orientations_differ_and_no_jitter_changes_nothing():

@@ -12,9 +12,8 @@ from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import nn
 from torch.nn import functional
 
-from mitoray.models.config import SecondStageConfig, SegmenterConfig
-from mitoray.models.torch_support import Normalise
-from mitoray.models.weights import build_with_weights
+from mitoray.networks.config import SegmenterConfig
+from mitoray.networks.weights import Normalise, build_with_weights
 
 DEEPEST_STRIDE = 16
 
@@ -195,8 +194,8 @@ PRIOR_LOGIT = -4.0
 class SegmenterNetwork(nn.Module):
     def __init__(self, config: SegmenterConfig, weights: str = "random") -> None:
         super().__init__()
-        section = "referee" if isinstance(config, SecondStageConfig) else "segmenter"
-        self.encoder = build_encoder(config.encoder, weights, config.name == "lean", section)
+        self.config = config
+        self.encoder = build_encoder(config.encoder, weights, config.name == "lean", config.section)
         expected = self.encoder.model.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
         self.decoder = DECODERS[config.name](self.encoder.map_channels, config.channels)

@@ -20,13 +20,14 @@ import mitoray
 from mitoray.inference import results_folder
 from mitoray.inference.exports import merge_table, render_table
 from mitoray.inference.pipeline import Pipeline
+from mitoray.storage import write_atomically
 from tests.helpers import MITORAY, write_slide
 
 DIES_ON_A = """
 import os, signal
 from mitoray.inference.pipeline import Pipeline
-search = Pipeline.search
-Pipeline.search = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[3] == "a.svs" else search(*a)
+scan = Pipeline.scan
+Pipeline.scan = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[3] == "a.svs" else scan(*a)
 from mitoray.cli.main import main
 main()
 """
@@ -63,14 +64,14 @@ def edit(file, change):
         ("a.json", lambda text: text.replace('"notes": []', '"notes": ["seen"]')),
     ],
 )
-def test_a_corrected_file_outlives_every_later_command(project, run, capsys, file, change):
+def test_a_corrected_file_outlives_every_later_command(project, run, caplog, file, change):
     path, original = Path("out", file), Path("out", file).read_text()
     mine = edit(path, change)
     assert mine != original
     mitoray.detect(run, "images", out="out", mpp=0.25)
-    assert f"{path}: keeps your edits" in capsys.readouterr().err
+    assert f"{path}: keeps your edits" in caplog.text
     mitoray.detect(run, "images", out="out", mpp=0.26)
-    assert f"The new version is {Path('out/unedited', file)}" in capsys.readouterr().err
+    assert f"The new version is {Path('out/unedited', file)}" in caplog.text
     also_mine = edit(Path("out/unedited", file), lambda text: text + " ")
     mitoray.detect(run, "images", out="out", mpp=0.25)
     assert Path("out/unedited-2", file).read_text() == original
@@ -98,12 +99,12 @@ def test_an_added_column_stays_while_rows_change_and_join(project, run, field):
 
 
 @pytest.mark.parametrize("old, new", [(",", ";"), (",0.25,", ",0.5,")])
-def test_a_summary_that_cannot_take_new_rows_is_left_alone(project, run, capsys, old, new):
+def test_a_summary_that_cannot_take_new_rows_is_left_alone(project, run, caplog, old, new):
     mine = edit("out/summary.csv", lambda text: text.replace(old, new))
     mitoray.detect(run, "images", out="out", mpp=0.26)
     assert Path("out/summary.csv").read_text() == mine
     assert [row["mpp"] for row in summary("out/unedited")] == ["0.26"] * 3
-    assert "summary.csv: keeps your edits" in capsys.readouterr().err
+    assert "summary.csv: keeps your edits" in caplog.text
 
 
 counts = st.dictionaries(st.sampled_from(["a", "=b", 'c,"d"', "é"]), st.integers(0, 2))
@@ -123,7 +124,7 @@ def test_merging_into_an_untouched_table_gives_the_new_rows(before, after):
 def test_a_moved_project_lists_each_image_once_and_repeats_nothing(project, run, move, monkeypatch):
     moved = Path(move(project, project.with_name("elsewhere")))
     monkeypatch.chdir(moved.parent)
-    monkeypatch.setattr(Pipeline, "search", None)
+    monkeypatch.setattr(Pipeline, "scan", None)
     assert not mitoray.detect(run, moved / "images", out=moved / "out", mpp=0.25).failures
     assert [row["image"] for row in summary(moved / "out")] == [
         str(moved / f"images/{name}.png") for name in "abc"
@@ -151,8 +152,8 @@ def test_an_image_that_now_fails_loses_its_results_but_not_a_persons(project, ru
 
 
 def test_an_unforeseen_error_in_one_image_spares_the_rest(project, run, monkeypatch):
-    search = Pipeline.search
-    monkeypatch.setattr(Pipeline, "search", lambda *a: 1 / 0 if a[3] == "a.png" else search(*a))
+    scan = Pipeline.scan
+    monkeypatch.setattr(Pipeline, "scan", lambda *a: 1 / 0 if a[3] == "a.png" else scan(*a))
     batch = mitoray.detect(run, "images", out="out", mpp=0.26)
     assert "ZeroDivisionError" in batch.failures[Path("images/a.png")] and len(batch.results) == 2
 
@@ -161,7 +162,7 @@ def test_files_of_a_command_that_stopped_halfway_are_not_taken_for_edits(project
     def stop_at_geojson(path, content):
         if path.suffix == ".geojson":
             raise KeyboardInterrupt
-        path.write_bytes(content)
+        write_atomically(path, content)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(results_folder, "write_atomically", stop_at_geojson)
@@ -203,7 +204,7 @@ def test_a_slide_that_kills_the_command_comes_last_next_time(run, field, tmp_pat
 def test_midogs_file_lists_the_rejected_candidates_too(project, run):
     every = mitoray.load(run).detect("images/a.png", 0.25, threshold=0)
     points = json.loads(Path("out/midog/a.json").read_text())["points"]
-    threshold = mitoray.load(run).manifest.decision.threshold
+    threshold = mitoray.load(run).manifest.threshold
     assert len(points) == every.count
     for point in points:
         assert point["name"] == ("non-" * (point["probability"] < threshold)) + "mitotic figure"

@@ -14,7 +14,7 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.api.inspection import read_data
+from mitoray.data.discovery import read_folders
 from tests.helpers import geojson, lay_out, rectangle
 
 
@@ -69,8 +69,8 @@ ONLY_MITOSES = {
 
 
 def marks_px(folder):
-    (sample,) = read_data(folder, None).samples
-    return [(2 * points).round(2).tolist() for points in (sample.mitoses_um, sample.lookalikes_um)]
+    (sample,) = read_folders(folder, None).samples
+    return [(2 * points).round(2).tolist() for points in (sample.positives_um, sample.negatives_um)]
 
 
 @pytest.mark.parametrize("name", FORMATS | ONLY_MITOSES)
@@ -125,7 +125,7 @@ def test_a_mask_gives_its_blobs_with_their_outlines(tmp_path, name, mode, value)
     (lay_out(tmp_path, {"a.png": None}) / name).parent.mkdir(exist_ok=True)
     blob.convert(mode).save(tmp_path / name)
     assert marks_px(tmp_path) == [[[20, 40]], []]
-    (outline,) = read_data(tmp_path, None).samples[0].outlines_um
+    (outline,) = read_folders(tmp_path, None).samples[0].outlines_um
     assert np.hypot(*(outline - (10, 20)).T) == pytest.approx(3.2, abs=0.4)
 
 
@@ -202,8 +202,11 @@ def test_a_mangled_file_gives_marks_inside_the_image_or_a_message(files, cuts, w
         text = text[:at] + scrap + text[at + length :]
     with tempfile.TemporaryDirectory() as folder, suppress(MitorayError):
         lay_out(Path(folder), {"a.png": None} | files | {name: text})
-        for sample in read_data(folder, None).samples:
-            assert ((sample.mitoses_um >= 0) & (sample.mitoses_um <= sample.centre_um * 2)).all()
+        for sample in read_folders(folder, None).samples:
+            assert (
+                (sample.positives_um >= 0)
+                & (sample.positives_um <= np.multiply(sample.size_px, sample.mpp))
+            ).all()
 
 
 def leaves(value, path=()):
@@ -226,7 +229,7 @@ def test_a_wrong_value_anywhere_in_json_gives_marks_or_a_message(tmp_path, name)
             holder[key] = wrong
             (tmp_path / file).write_text(json.dumps(document))
             try:
-                assert np.isfinite(read_data(tmp_path, None).samples[0].mitoses_um).all()
+                assert np.isfinite(read_folders(tmp_path, None).samples[0].positives_um).all()
             except MitorayError:
                 refused += 1
     assert refused > 100

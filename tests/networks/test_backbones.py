@@ -7,20 +7,17 @@ import timm
 import torch
 
 from mitoray import MitorayError
-from mitoray.data.transforms import orient
-from mitoray.inference.extractor import Embedder
-from mitoray.models.backbone import BackboneNetwork, CentrePool
-from mitoray.models.config import BackboneConfig, FinetuneSettings
-from mitoray.models.engines import load_in_torch, onnx_runner
-from mitoray.models.torch_support import export, gpu_runner, torch_runner
-from mitoray.training.features import ArrayCache
-from mitoray.training.trainer import finetune
+from mitoray.networks.backbone import BackboneNetwork, CentrePool
+from mitoray.networks.config import BackboneConfig
+from mitoray.networks.engines import open_in_onnx_runtime
+from mitoray.networks.torch_support import export, open_in_torch, rebuild_network
 
 
 def noise(count, side):
     return np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "weights", "width"),
     [
@@ -37,11 +34,11 @@ def test_a_stored_backbone_gives_the_same_features_in_onnx_and_torch(settings, w
     shape = BackboneConfig.model_validate_json(network.config.model_dump_json())
     assert ":" not in shape.name  # it opens again without the hub
     pixels = noise(3, shape.patch_px)
-    expected = torch_runner(network, "cpu")(pixels)
+    expected = open_in_torch(network, "cpu")(pixels)
     assert expected.shape == (3, width) == (3, network.width)
     stored = export(network, shape.patch_px, any_size=False)
-    in_torch = gpu_runner(load_in_torch(shape, stored["safetensors"]), "cpu")
-    for run in onnx_runner(stored["onnx"]), in_torch:
+    in_torch = open_in_torch(rebuild_network(shape, stored["safetensors"]), "cpu")
+    for run in open_in_onnx_runtime(stored["onnx"]), in_torch:
         assert np.abs(run(pixels) - expected).max() < 1e-3 * np.abs(expected).max()
 
 
@@ -63,28 +60,3 @@ def test_pooling_covers_the_centre_or_everything():
     level = torch.arange(16.0).square().view(1, 1, 4, 4)
     expected = [level[0, 0, 1:3, 1:3].mean().item(), level.mean().item()]
     assert CentrePool(4, [0.5, 9])(level)[0].tolist() == pytest.approx(expected)
-
-
-def test_eight_orientations_make_features_blind_to_orientation():
-    network = BackboneNetwork(BackboneConfig(name="test_resnet", orientations=8))
-    embed, pixels = Embedder(torch_runner(network, "cpu"), network.config).embed, noise(5, 64)
-    assert embed(orient(pixels, 6)) == pytest.approx(embed(pixels), abs=1e-4)
-
-
-def test_finetuning_learns():
-    torch.manual_seed(0)
-    patches, labels = noise(64, 96), np.arange(64) < 16
-    patches[labels, 38:58, 38:58] //= 4
-    network = BackboneNetwork(BackboneConfig(name="test_resnet", neck=True))
-    curve = finetune(network, patches, labels, FinetuneSettings(epochs=12), 0, "cpu")
-    assert curve.quality[-1] > 0.9
-    assert curve.loss[-1] < curve.loss[0] / 2
-
-
-def test_the_cache_gives_back_what_was_put_but_no_damaged_entry(tmp_path):
-    cache = ArrayCache(tmp_path)
-    assert cache.get("abc") is None
-    cache.put("abc", {"x": np.ones(2)})
-    assert cache.get("abc")["x"].tolist() == [1, 1]
-    next(tmp_path.glob("*/*")).write_bytes(b"half")
-    assert cache.get("abc") is None

@@ -1,0 +1,105 @@
+"""The stage of a further head: any labelling of the marked cells, learnt from their features."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mitoray.data.samples import Sample, View
+from mitoray.data.splits import Folds, deal_folds
+from mitoray.errors import UsageError
+from mitoray.inference.bundle import Ensemble, Head
+from mitoray.inference.pipeline import combine_classes
+from mitoray.io.marks import normalise_label
+from mitoray.training.config import PLAIN_ROWS
+from mitoray.training.ensembles import LINEAR, Blend, ScoredMember, fit_calibration
+from mitoray.training.features import FeatureCache, build_table, halve_precision
+from mitoray.training.plan import Plan
+from mitoray.training.stages import Context, Output, Stage
+from mitoray.training.trials import Objective
+
+
+class HeadStage(Stage):
+    """Fits each class against the rest, to the cells whose label is one of the head's classes."""
+
+    inputs = ("backbone",)
+
+    def __init__(self, plan: Plan, head: str) -> None:
+        super().__init__(plan)
+        self.name = f"head-{head}"
+        self.head = head
+        self.settings = settings = plan.config.heads[head]
+        kind = settings.classifier
+        self.parameters = (
+            LINEAR if kind == "linear" else plan.config.classifier.untuned(kind) | PLAIN_ROWS
+        )
+        numbers = {normalise_label(name): number for number, name in enumerate(settings.classes)}
+        self.samples: list[Sample] = []
+        self.points_um: list[np.ndarray] = []
+        self.classes: list[np.ndarray] = []
+        for sample in plan.training.samples:
+            own = np.array([numbers.get(normalise_label(cell.label), -1) for cell in sample.cells])
+            if (own >= 0).any():
+                self.samples.append(sample)
+                self.points_um.append(sample.points_um[own >= 0])
+                self.classes.append(own[own >= 0])
+
+    def describe(self) -> object:
+        data = [
+            (s.key, s.case, c.tolist()) for s, c in zip(self.samples, self.classes, strict=True)
+        ]
+        points = [own.tolist() for own in self.points_um]
+        settings = self.settings.model_dump(), self.parameters, self.config.search.folds
+        return settings, data, points, self.config.seed
+
+    def prepare(self) -> None:
+        present = {number for own in self.classes for number in own.tolist()}
+        for number, name in enumerate(self.settings.classes):
+            if number not in present:
+                raise UsageError(
+                    f"heads.{self.head}: no cell of the training data is labelled '{name}'."
+                    " Label some, or remove that class."
+                )
+
+    def run(self, inputs: Output, context: Context) -> Output:
+        cache, workers, kind = (
+            FeatureCache(context, inputs),
+            context.workers,
+            self.settings.classifier,
+        )
+        found = cache.extract(
+            list(map(View, self.samples)),
+            f"Features for {self.head}",
+            halve_precision,
+            self.points_um,
+        )
+        classes, names, folds = np.concatenate(self.classes), self.settings.classes, self._split()
+        ensembles, outputs, log_odds = [], [], []
+        table = build_table(cache, found, classes == 0, folds, self.config.seed)
+        for number in range(len(names)) if len(names) > 2 else [1]:
+            table = replace(table, labels=classes == number)
+            trial = partial(Objective(table, workers.device).run_trial, kind, self.parameters)
+            logits = workers.call(f"Scoring {names[number]}", trial).logits
+            slope, intercept = fit_calibration(logits, table.labels)
+            members, output = Blend(table, [ScoredMember(kind, self.parameters, logits)]).fit(
+                workers
+            )
+            ensembles.append(Ensemble(members=members, slope=slope, intercept=intercept))
+            outputs.append(Output(files=output.files))
+            log_odds.append(slope * logits + intercept)
+        called = (combine_classes(log_odds) / np.bincount(classes)).argmax(axis=1)
+        recalls = np.bincount(classes, called == classes) / np.bincount(classes)
+        accuracy = float(recalls.mean()) if folds.groups else None
+        head = Head(classes=names, ensembles=ensembles, balanced_accuracy=accuracy)
+        return Output.merge([*outputs, Output(manifest={"heads": {self.head: head.model_dump()}})])
+
+    def _split(self) -> Folds:
+        """Deals the cases by their rarest class. There are no folds if a class would be lost."""
+        counts = np.array(
+            [np.bincount(c, minlength=len(self.settings.classes)) for c in self.classes]
+        )
+        cases = [sample.case for sample in self.samples]
+        rarest = counts[:, counts.sum(axis=0).argmin()].tolist()
+        groups = deal_folds(cases, rarest, self.config.search.folds, self.config.seed)
+        is_whole = all(counts[~np.isin(cases, group)].sum(axis=0).all() for group in groups)
+        return Folds("case", groups if is_whole else ())
