@@ -147,7 +147,7 @@ class Workers(ExitStack):
         """Calls `job` with its checkpoints, here or on a group of up to `useful` GPUs."""
         if not self.on_ray:
             return job(checkpoints)
-        from mitoray.cluster.groups import run_group
+        from mitoray.cluster.pool import run_group
 
         run_group(job, self._place_group(useful), checkpoints)
 

@@ -55,6 +55,23 @@ class Sampling:
     dense: bool = True
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How a torch network, whose outputs are logits, is trained on crops.
+
+    False alarms are mined before each step in `mine_at`. A second round at one step sees restained
+    images.
+    """
+
+    network: Any
+    sampling: Sampling
+    steps: int
+    batch_size: int
+    learning_rate: float
+    optimiser: str
+    mine_at: Sequence[int]
+
+
 class CropSampler:
     """Draws batches from cached images. A crop depends only on the seed, its step and its row."""
 

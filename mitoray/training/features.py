@@ -139,7 +139,7 @@ def halve_precision(found: Extracted) -> Extracted:
 
 
 class FeaturesStage(Stage):
-    """Sets the candidates' threshold, chooses the views for the table, and caches their features."""
+    """Sets the candidates' threshold, chooses the table's views, and caches their features."""
 
     name = "features"
     inputs = NETWORKS

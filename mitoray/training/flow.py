@@ -44,7 +44,7 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
     """Trains a run. A finished one stays as it is until the new bundle and report are complete."""
     stages = list_stages(plan)
     keys = compute_stage_keys(stages)
-    record = Record(**dict(plan), keys=keys, recipe=compute_key(keys))
+    record = Record(**dict(plan), stage_keys=keys, recipe=compute_key(keys))
     with Workers(address, plan.config.resources, device) as workers:
         context = Context(run, record, workers)
         due = _prepare_stages(stages, context, needs_test_images=True)
@@ -83,6 +83,7 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         history.keep_current(run)
         inputs = context.read_outputs(stage.name for stage in stages)
         selection = ModelSelection(inputs, context, classifier, search)
+        record.journal = selection.table.key
 
         request = compute_key(classifier.name, search.model_dump())
         if record.tuning is None or record.tuning.request != request:
@@ -116,7 +117,7 @@ def _prepare_stages(
     due: list[Stage] = []
     for stage in stages:
         has_new_input = any(earlier.name in stage.inputs for earlier in due)
-        if has_new_input or not run.is_done(stage.name, record.keys[stage.name]):
+        if has_new_input or not run.is_done(stage.name, record.stage_keys[stage.name]):
             due.append(stage)
     samples = record.training.samples * bool(due) + record.test.samples * needs_test_images
     stored_bytes, tile_bytes = estimate_disk(due)
@@ -174,7 +175,7 @@ def _install(context: Context, bundle: Bundle, command: history.Command) -> None
         record.quality = assessment.evaluation if assessment else None
     except ImageGoneError:  # `tune` goes on without the images
         log.warning(
-            "The held-out images have moved or changed, and were not scored. Run 'mitoray evaluate'."
+            "The held-out images have moved or changed, and are unscored. Run 'mitoray evaluate'."
         )
         assessment = None
     has_trials = record.journal and record.folds.groups

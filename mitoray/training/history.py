@@ -46,7 +46,7 @@ def read_status(run: Run) -> Status:
         notes.append("The latest 'train' has not finished. The model is still the earlier one.")
     trials = Journal(run.journal_folder(record.journal)).trials if record.journal else []
     scored = [trial for trial in trials if trial.score is not None and record.folds.groups]
-    stages = {name: is_packed or run.is_done(name, key) for name, key in record.keys.items()}
+    stages = {name: is_packed or run.is_done(name, key) for name, key in record.stage_keys.items()}
     if record.tuning:  # `tune` is repeating the last stage
         stages[list(stages)[-1]] = False
     return Status(

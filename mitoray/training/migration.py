@@ -55,7 +55,7 @@ def migrate_record(old: dict[str, Any], folder: Path) -> Record:
     study = old["study"] or ""
     keys |= {"features": compute_key(study), "search": compute_key(study)}
     common = {name: old[name] for name in ("config", "synthetic", "tuning")}
-    record = Record(**common, **data, keys=keys, recipe="", journal=study)
+    record = Record(**common, **data, stage_keys=keys, recipe="", journal=study)
     validation, record.folds = plan_splits(record.training, record.config)
     if not record.training.fields:  # a segmenter trained on every field
         record.validation = validation
@@ -107,7 +107,9 @@ def migrate_folder(run: Run, workers: Workers) -> None:
     if record.recipe == bundle.manifest.origin.recipe:
         with suppress(FileNotFoundError, _CacheGoneError):
             networks = {
-                name: _convert_network(context, name) for name in NETWORKS if name in record.keys
+                name: _convert_network(context, name)
+                for name in NETWORKS
+                if name in record.stage_keys
             }
             output = _convert_features(context, networks)
             output.manifest["references"] = [r.model_dump() for r in bundle.manifest.references[1:]]

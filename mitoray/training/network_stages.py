@@ -4,8 +4,9 @@ torch is imported only when one has work to do.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from mitoray.networks.config import (
 from mitoray.numerics import Curve
 from mitoray.progress import log, show_progress
 from mitoray.storage import compute_key, digest_file, reach_path, read_if_present, write_atomically
-from mitoray.training.crops import Sampling
+from mitoray.training.crops import Recipe, Sampling
 from mitoray.training.run import CHECKPOINT
 from mitoray.training.stages import Context, Output, Stage
 
@@ -33,43 +34,29 @@ MAX_GRAPH_BYTES = 2 * 10**9  # protobuf's limit on one ONNX file
 CROPS_PER_GPU = 32
 """By default a batch is spread over GPUs no thinner than this, or they would mostly wait."""
 
-SEGMENTER_WEIGHTS = {
-    "mitoses": 0.40,
-    "false alarms": 0.38,
-    "look-alikes": 0.10,
-    "dark nuclei": 0.16,
-    "anywhere": 0.06,
-    "positive patches": 0.20,
-    "negative patches": 0.10,
-    "neighbours": 0.08,
+# The relative weight of each source of crop centres, for each network.
+SOURCES = {
+    "mitoses": (0.40, 0.25, 0.50),
+    "false alarms": (0.38, 0.40, 0.42),
+    "look-alikes": (0.10, 0.05, 0.07),
+    "dark nuclei": (0.16, 0.03, 0.01),
+    "anywhere": (0.06, 0.01, 0.00),
+    "positive patches": (0.20, 0.25, 0.50),
+    "negative patches": (0.10, 0.10, 0.50),
+    "neighbours": (0.08, 0.12, 0.00),
 }
-SECOND_STAGE_WEIGHTS = {
-    "mitoses": 0.25,
-    "false alarms": 0.40,
-    "look-alikes": 0.05,
-    "dark nuclei": 0.03,
-    "anywhere": 0.01,
-    "positive patches": 0.25,
-    "negative patches": 0.10,
-    "neighbours": 0.12,
-}
-BACKBONE_WEIGHTS = {
-    "mitoses": 0.50,
-    "false alarms": 0.42,
-    "look-alikes": 0.07,
-    "dark nuclei": 0.01,
-    "positive patches": 0.50,
-    "negative patches": 0.50,
-}
+SEGMENTER_WEIGHTS, SECOND_STAGE_WEIGHTS, BACKBONE_WEIGHTS = (
+    {source: weights[column] for source, weights in SOURCES.items()} for column in range(3)
+)
 
 
 class NetworkStage(Stage):
-    """Builds a network from its first weights, trains it, and exports it.
+    """Builds a network from its first weights, trains it if it has samples, and exports it.
 
     The weights are loaded here, before any work, so workers need no access to a model hub.
     """
 
-    network: Any
+    title: str
 
     @property
     def settings(self) -> Any:
@@ -80,11 +67,15 @@ class NetworkStage(Stage):
         """The samples to train and to validate on."""
         return self.plan.training.samples
 
-    def build_network(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def build_network(self) -> Any: ...
+
+    @abstractmethod
+    def make_recipe(self) -> Recipe:
+        """Says how `self.network` is trained."""
 
     def describe(self) -> object:
-        weights, seed = self.settings.weights, self.config.seed
+        weights = self.settings.weights
         if weights not in ("pretrained", "random"):
             if not reach_path(weights).is_file():
                 raise UsageError(
@@ -94,20 +85,8 @@ class NetworkStage(Stage):
             weights = digest_file(reach_path(weights))
         unrelated = {"weights", "candidates_per_mitosis", "validation_share"}
         data = [(sample.key, sample in self.plan.validation) for sample in self.samples]
-        is_random = data or weights == "random"
-        return (
-            self.settings.model_dump(exclude=unrelated),
-            weights,
-            data,
-            seed if is_random else None,
-        )
-
-    def prepare(self) -> None:
-        import torch
-
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.config.seed)
-            self.network = self.build_network()
+        seed = self.config.seed if data or weights == "random" else None
+        return self.settings.model_dump(exclude=unrelated), weights, data, seed
 
     def estimate_stored_bytes(self) -> int:
         return NETWORK_BYTES
@@ -115,46 +94,54 @@ class NetworkStage(Stage):
     def estimate_tile_bytes(self) -> int:
         return measure_cache(self.samples, self.settings.mpp)
 
-    def train(self, context: Context, inputs: Output, **recipe: Any) -> Curve:
-        """Trains `recipe["network"]` in place. An earlier segmenter in `inputs` mines for it."""
+    def prepare(self) -> None:
+        import torch
+
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.config.seed)
+            self.network = self.build_network()
+            self.recipe = self.make_recipe()
+        if self.samples and self.recipe.batch_size < 2 * (self.config.resources.train_workers or 1):
+            raise UsageError(
+                f"The {self.name}'s batch of {self.recipe.batch_size} leaves some workers fewer than"
+                " two crops. Raise its batch_size, or lower resources.train_workers."
+            )
+
+    def run(self, inputs: Output, context: Context) -> Output:
+        from mitoray.networks.torch_support import export
+
+        curves = {self.title: self._train(inputs, context)} if self.samples else {}
+        network, config = self.network, self.network.config
+        del self.network, self.recipe
+        contents = export(network, config.patch_size[0], any_size=self.name == "segmenter")
+        names = {kind: name_file(self.name, data, f".{kind}") for kind, data in contents.items()}
+        stored = {"config": config.model_dump(mode="json"), **names}
+        stored["channels"] = getattr(network, "channels", ())
+        files = {name: contents[kind] for kind, name in names.items()}
+        return Output(manifest={"networks": {self.name: stored}}, files=files, curves=curves)
+
+    def _train(self, inputs: Output, context: Context) -> Curve:
+        """Trains the network in place. An earlier segmenter in `inputs` mines for it."""
         from mitoray.training.trainer import TrainingTask
 
-        workers, label = context.workers, f"Training the {self.name}"
-        in_temporary_folder = Path(
-            f"mitoray-tiles-{compute_key(str(context.run.folder.absolute()))}"
-        )
+        run, workers, recipe = context.run, context.workers, self.recipe
+        temporary = Path(f"mitoray-tiles-{compute_key(str(run.folder.absolute()))}")
         task = TrainingTask(
-            label=label,
+            label=f"Training the {self.name}",
+            recipe=recipe,
             samples=[sample for sample in self.samples if sample not in self.plan.validation],
             validation=[sample for sample in self.samples if sample in self.plan.validation],
             miner=inputs.make_extractor(workers.device) if inputs.files else None,
             seed=self.config.seed,
             device=workers.device,
-            tile_folder=context.run.find_tile_folder(workers.address) or in_temporary_folder,
-            **recipe,
+            tile_folder=run.find_tile_folder(workers.address) or temporary,
         )
-        if (self.config.resources.train_workers or 1) > task.batch_size // 2:
-            raise UsageError(
-                f"A batch of {task.batch_size} leaves some of resources.train_workers fewer than"
-                " two crops. Raise the batch_size, or lower the number of workers."
-            )
-        with show_progress(label, task.steps, hidden=not workers.on_ray) as progress:
+        with show_progress(task.label, recipe.steps, hidden=not workers.on_ray) as progress:
             checkpoints = _CheckpointFile(context.folder(self.name) / CHECKPOINT, progress)
             if earlier := checkpoints.read():
                 log.info(f"Resuming the {self.name} at step {checkpoints.show(earlier)}.")
-            workers.train(task, checkpoints, max(1, task.batch_size // CROPS_PER_GPU))
+            workers.train(task, checkpoints, max(1, recipe.batch_size // CROPS_PER_GPU))
         return task.finish(checkpoints.read() or b"")
-
-    def export(self, curves: dict[str, Curve], **details: Any) -> Output:
-        from mitoray.networks.torch_support import export
-
-        config = self.network.config
-        contents = export(self.network, config.patch_size[0], any_size=self.name == "segmenter")
-        del self.network
-        names = {kind: name_file(self.name, data, f".{kind}") for kind, data in contents.items()}
-        stored = {"config": config.model_dump(mode="json"), **names, **details}
-        files = {name: contents[kind] for kind, name in names.items()}
-        return Output(manifest={"networks": {self.name: stored}}, files=files, curves=curves)
 
 
 @dataclass(frozen=True)
@@ -181,6 +168,7 @@ class _CheckpointFile:
 
 class SegmenterStage(NetworkStage):
     name = "segmenter"
+    title = "Segmenter"
     config_type = SegmenterConfig
 
     @property
@@ -192,55 +180,43 @@ class SegmenterStage(NetworkStage):
 
         return SegmenterNetwork(self.settings.narrow(self.config_type), self.settings.weights)
 
-    def run(self, inputs: Output, context: Context) -> Output:
-        steps = choose_steps(self.settings, self.samples)
-        # Other labs' mitoses are missed more for being small than for their colour.
-        most_shrunk = 1.3 if self.plan.training.patches else 1.5
-        sampling = self._make_sampling(SEGMENTER_WEIGHTS, most_shrunk, mined_per_mitosis=4)
-        mine_at = sorted({round(share * steps) for share in self.settings.mine_at})
-        return self._train_and_export(context, inputs, sampling, mine_at)
-
-    def _make_sampling(
-        self, weights: dict[str, float], most_shrunk: float, mined_per_mitosis: int
-    ) -> Sampling:
-        size, jitter = self.settings.patch_size, self.settings.stain_jitter
-        return Sampling(
-            weights, size, 0.3 * math.prod(size), most_shrunk, jitter, mined_per_mitosis
+    def make_recipe(self) -> Recipe:
+        settings, steps = self.settings, choose_steps(self.settings, self.samples)
+        sampling = Sampling(
+            SEGMENTER_WEIGHTS,
+            settings.patch_size,
+            shift_um=0.3 * math.prod(settings.patch_size),
+            # Other labs' mitoses are missed more for being small than for their colour.
+            most_shrunk=1.3 if self.plan.training.patches else 1.5,
+            stain_jitter=settings.stain_jitter,
+            mined_per_mitosis=4,
         )
-
-    def _train_and_export(
-        self, context: Context, inputs: Output, sampling: Sampling, mine_at: Sequence[int]
-    ) -> Output:
-        curve = self.train(
-            context,
-            inputs,
-            network=self.network,
-            sampling=sampling,
-            steps=choose_steps(self.settings, self.samples),
-            batch_size=self.settings.crops_per_step,
-            learning_rate=self.settings.learning_rate,
-            optimiser="adamw",
-            mine_at=mine_at,
-        )
-        return self.export({self.name.capitalize(): curve})
+        mine_at = sorted({round(share * steps) for share in self.config.segmenter.mine_at})
+        batch_size, rate = settings.crops_per_step, settings.learning_rate
+        return Recipe(self.network, sampling, steps, batch_size, rate, "adamw", mine_at)
 
 
 class SecondStage(SegmenterStage):
     """Learns from the segmenter's false alarms, in the images as they are and restained."""
 
     name = "referee"
+    title = "Referee"
     inputs = ("segmenter",)
     config_type = SecondStageConfig
 
-    def run(self, inputs: Output, context: Context) -> Output:
-        sampling = self._make_sampling(SECOND_STAGE_WEIGHTS, most_shrunk=1.2, mined_per_mitosis=10)
-        return self._train_and_export(context, inputs, sampling, mine_at=(0, 0))
+    def make_recipe(self) -> Recipe:
+        recipe = super().make_recipe()
+        sampling = replace(
+            recipe.sampling, weights=SECOND_STAGE_WEIGHTS, most_shrunk=1.2, mined_per_mitosis=10
+        )
+        return replace(recipe, sampling=sampling, mine_at=(0, 0))
 
 
 class BackboneStage(NetworkStage):
     """Exports the backbone, after any fine-tuning through a linear layer that is then dropped."""
 
     name = "backbone"
+    title = "Fine-tuning"
 
     @property
     def inputs(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -271,15 +247,9 @@ class BackboneStage(NetworkStage):
                 f"'{self.settings.name}' has over 2 GB of weights up to its last used layer."
                 " Choose earlier backbone.layers, or a smaller backbone."
             )
-        self.classifier = network.add_linear_layer(self.config.finetune.dropout)
         return network
 
-    def run(self, inputs: Output, context: Context) -> Output:
-        curves = {"Fine-tuning": self._finetune(inputs, context)} if self.samples else {}
-        del self.classifier
-        return self.export(curves, channels=self.network.channels)
-
-    def _finetune(self, inputs: Output, context: Context) -> Curve:
+    def make_recipe(self) -> Recipe:
         """Fine-tunes on both classes equally. An epoch is as many crops as there are candidates."""
         finetune, per_mitosis = self.config.finetune, self.config.segmenter.candidates_per_mitosis
         seen = [sample for sample in self.samples if sample not in self.plan.validation]
@@ -295,10 +265,8 @@ class BackboneStage(NetworkStage):
             mining_logit=-9.0,
             dense=False,
         )
-        return self.train(
-            context,
-            inputs,
-            network=self.classifier,
+        return Recipe(
+            network=self.network.add_linear_layer(finetune.dropout),
             sampling=sampling,
             steps=finetune.epochs * math.ceil(examples / finetune.batch_size),
             batch_size=finetune.batch_size,

@@ -41,13 +41,13 @@ class Tuning(BaseModel):
 class Record(Plan):
     """A plan, and how far it has come.
 
-    `keys` has each stage's, in order, and `recipe` covers them all. `journal` is the key of the
-    feature table, once there is one. `curves` and `quality` are those of the run's model.
+    `recipe` covers all of `stage_keys`, which are in order. `journal` is the key of the feature
+    table, once there is one. `curves` and `quality` are those of the run's model.
     """
 
     format: Literal["mitoray-run"] = "mitoray-run"
     format_version: int = FORMAT_VERSION
-    keys: dict[str, str]
+    stage_keys: dict[str, str]
     recipe: str
     journal: str = ""
     tuning: Tuning | None = None
@@ -167,7 +167,12 @@ class Run:
     def _remove_drafts(self) -> None:
         """Removes what a killed command left. Other folders may be another command's, at work."""
         records = [read_record(p) for p in (self.record_path, self.pending_path) if p.exists()]
-        own = {"models", "bundle", "tiles", *(stage for record in records for stage in record.keys)}
+        own = {
+            "models",
+            "bundle",
+            "tiles",
+            *(stage for record in records for stage in record.stage_keys),
+        }
         for pattern in ".*.draft", *(f"{folder}/**/.*.draft" for folder in own):
             for draft in list(self.folder.glob(pattern)):
                 draft.unlink()

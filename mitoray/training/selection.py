@@ -58,6 +58,7 @@ class SearchStage(Stage):
     def run(self, inputs: Output, context: Context) -> Output:
         classifier, search = self.config.classifier, self.config.search
         selection = ModelSelection(inputs, context, classifier, search)
+        context.record.journal = selection.table.key
         context.run.note_progress(context.record)
         is_tunable = search.name != "none" and self.plan.folds.groups
         selection.run_trials(
@@ -83,7 +84,6 @@ class ModelSelection:
         self.search = search
         self.table = load_table(FeatureCache(context, inputs), self.plan)
         self.settings = inputs.make_extractor("cpu").settings
-        context.record.journal = self.table.key
         self.journal = Journal(context.run.journal_folder(self.table.key))
 
     def run_trials(self, targets: Mapping[Kind, int]) -> None:

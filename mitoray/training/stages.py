@@ -71,11 +71,11 @@ class Context:
     workers: Workers
 
     def folder(self, stage: str) -> Path:
-        return self.run.stage_folder(stage, self.record.keys[stage])
+        return self.run.stage_folder(stage, self.record.stage_keys[stage])
 
     def read_outputs(self, stages: Iterable[str]) -> Output:
         """Joins the outputs of those of the named stages that this run has."""
-        present = (stage for stage in stages if stage in self.record.keys)
+        present = (stage for stage in stages if stage in self.record.stage_keys)
         return Output.merge(Output.read(self.folder(stage)) for stage in present)
 
 

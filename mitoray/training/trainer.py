@@ -42,7 +42,7 @@ from mitoray.networks.torch_support import (
 from mitoray.numerics import Curve, History, summarise_curve
 from mitoray.progress import show_progress
 from mitoray.storage import CheckpointStore
-from mitoray.training.crops import Batch, CropSampler, Sampling
+from mitoray.training.crops import Batch, CropSampler, Recipe
 
 CHECKPOINT_EVERY = 100
 AVERAGE_EVERY = 10
@@ -57,23 +57,16 @@ OPTIMISERS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """All that a worker needs to train a network whose outputs are logits.
+    """All that a worker needs to train a network.
 
-    False alarms are mined before each step in `mine_at`: by `miner`, or else by the network itself.
-    A second round at one step sees restained images. A relative `tile_folder` lies in the worker's
+    Without a `miner`, the network mines for itself. A relative `tile_folder` lies in the worker's
     temporary folder.
     """
 
     label: str
-    network: nn.Module
+    recipe: Recipe
     samples: Sequence[Sample]
     validation: Sequence[Sample]
-    sampling: Sampling
-    steps: int
-    batch_size: int
-    learning_rate: float
-    optimiser: str
-    mine_at: Sequence[int]
     miner: Extractor | None
     seed: int
     device: str
@@ -82,7 +75,9 @@ class TrainingTask:
     def __call__(self, checkpoints: CheckpointStore) -> None:
         """Trains on from the latest checkpoint. The last one holds the result."""
         folder = Path(tempfile.gettempdir(), self.tile_folder)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not self.tile_folder.is_absolute():
+            folder.chmod(0o700)  # it holds patients' images; this fails if another user made it
         with torch.random.fork_rng(devices=[]), ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             _Trainer(self, folder).train(checkpoints)
@@ -91,7 +86,7 @@ class TrainingTask:
     def finish(self, checkpoint: bytes) -> Curve:
         """Gives the network its trained weights from the last checkpoint, and returns its curve."""
         state = _decode(checkpoint)
-        self.network.load_state_dict(state["network"])
+        self.recipe.network.load_state_dict(state["network"])
         return summarise_curve("Dice", state["history"], state["validation"])
 
 
@@ -100,26 +95,29 @@ class _Trainer:
 
     def __init__(self, task: TrainingTask, folder: Path) -> None:
         self.task = task
+        self.recipe = recipe = task.recipe
         is_group = distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if is_group else 0
         self.size = distributed.get_world_size() if is_group else 1
 
         samples = [*task.samples, *task.validation]
         first = len(samples) * self.rank // self.size
-        rasters = cache_samples(samples, task.sampling.size[1], folder, first)
+        rasters = cache_samples(samples, recipe.sampling.size[1], folder, first)
         count = len(task.samples)
-        self.sampler = CropSampler(task.samples, rasters[:count], task.sampling, task.seed)
+        self.sampler = CropSampler(task.samples, rasters[:count], recipe.sampling, task.seed)
         self.validation_batches: list[Batch] = []
         if task.validation and self.rank == 0:
-            sampler = CropSampler(task.validation, rasters[count:], task.sampling, task.seed)
-            rows = range(task.batch_size)
+            sampler = CropSampler(task.validation, rasters[count:], recipe.sampling, task.seed)
+            rows = range(recipe.batch_size)
             self.validation_batches = [
                 sampler.draw_batch(n, rows) for n in range(VALIDATION_BATCHES)
             ]
 
-        self.network = task.network.to(task.device).to(memory_format=torch.channels_last)
+        self.network = recipe.network.to(task.device).to(memory_format=torch.channels_last)
         self.bfloat16 = task.device == "cpu" and gains_from_bfloat16(self.network)
-        self.optimiser = OPTIMISERS[task.optimiser](self.network.parameters(), task.learning_rate)
+        self.optimiser = OPTIMISERS[recipe.optimiser](
+            self.network.parameters(), recipe.learning_rate
+        )
         self.scaler = torch.amp.GradScaler("cuda", enabled=task.device == "cuda")
         # On a GPU the default average divides in place, which fails on BatchNorm's counters.
         self.average = AveragedModel(self.network, avg_fn=get_swa_avg_fn(), use_buffers=True)
@@ -127,18 +125,18 @@ class _Trainer:
         self.validation: list[tuple[int, float]] = []  # each checkpoint's step and loss
 
     def train(self, checkpoints: CheckpointStore) -> None:
-        task = self.task
+        task, recipe = self.task, self.recipe
         if checkpoint := checkpoints.read():
             self._restore(_decode(checkpoint))
         model = self.network
         if self.size > 1:
             model = nn.parallel.DistributedDataParallel(model, static_graph=True)
         done = len(self.history)
-        pauses = {*range(0, task.steps, CHECKPOINT_EVERY), *task.mine_at, done, task.steps}
-        ahead = sorted(step for step in pauses if done <= step <= task.steps)
-        with show_progress(task.label, task.steps, done=done) as progress:
+        pauses = {*range(0, recipe.steps, CHECKPOINT_EVERY), *recipe.mine_at, done, recipe.steps}
+        ahead = sorted(step for step in pauses if done <= step <= recipe.steps)
+        with show_progress(task.label, recipe.steps, done=done) as progress:
             for start, stop in itertools.pairwise(ahead):
-                for round_ in range(task.mine_at.count(start)):
+                for round_ in range(recipe.mine_at.count(start)):
                     self._mine(restained=round_ > 0)
                 torch.manual_seed(task.seed + start * self.size + self.rank)  # for dropout
                 figures = []
@@ -150,7 +148,7 @@ class _Trainer:
                     raise MitorayError(
                         "Training diverged. Lower the learning_rate in the configuration."
                     )
-                if stop == task.steps:
+                if stop == recipe.steps:
                     self.network.load_state_dict(self.average.module.state_dict())
                 if self.rank == 0:
                     self._validate()
@@ -164,7 +162,7 @@ class _Trainer:
         Reading and warping release the interpreter. `DataLoader`'s processes would need a main
         guard in users' scripts, and shared memory that containers often lack.
         """
-        rows = range(self.rank, self.task.batch_size, self.size)
+        rows = range(self.rank, self.recipe.batch_size, self.size)
         loaders = max(1, cpu_count() // 4 if self.task.device == "cpu" else min(4, cpu_count() - 1))
         # A thin network's threads gain little, and would spin while a loader has their core.
         spared = 0 if is_large(self.network) else loaders
@@ -178,10 +176,10 @@ class _Trainer:
 
     def _take_step(self, model: nn.Module, step: int, batch: Batch) -> torch.Tensor:
         """Takes one optimiser step, and returns its loss and Dice."""
-        steps = self.task.steps
+        steps = self.recipe.steps
         warm_up = (step + 1) / max(1, steps // 10)
         decay = 0.5 + 0.5 * math.cos(math.pi * step / steps)
-        self.optimiser.param_groups[0]["lr"] = self.task.learning_rate * min(warm_up, decay)
+        self.optimiser.param_groups[0]["lr"] = self.recipe.learning_rate * min(warm_up, decay)
         loss, dice = self._compute_loss(model.train(), batch)
         self.optimiser.zero_grad(set_to_none=True)
         self.scaler.scale(loss).backward()

@@ -21,7 +21,7 @@ from mitoray.networks.backbone import BackboneNetwork
 from mitoray.networks.config import BackboneConfig, SegmenterConfig, SegmenterSettings
 from mitoray.networks.segmenter import SegmenterNetwork
 from mitoray.training import trainer
-from mitoray.training.crops import CropSampler, Sampling
+from mitoray.training.crops import CropSampler, Recipe, Sampling
 from mitoray.training.network_stages import BACKBONE_WEIGHTS, SEGMENTER_WEIGHTS, choose_steps
 from mitoray.training.run import Run
 from tests.helpers import QUICK, geojson, lay_out, sample
@@ -47,10 +47,8 @@ class Checkpoints:
 def make_task(samples, folder, **changes):
     torch.manual_seed(0)
     network = SegmenterNetwork(SegmenterConfig(encoder="test_resnet", channels=8))
-    recipe = {"steps": 30, "batch_size": 4, "learning_rate": 0.01, "optimiser": "adamw"}
-    others = {"mine_at": (15,), "miner": None, "seed": 0, "device": "cpu", "tile_folder": folder}
-    task = trainer.TrainingTask("", network, samples[2:], samples[:2], SAMPLING, **recipe, **others)
-    return replace(task, **changes)
+    recipe = replace(Recipe(network, SAMPLING, 30, 4, 0.01, "adamw", mine_at=(15,)), **changes)
+    return trainer.TrainingTask("", recipe, samples[2:], samples[:2], None, 0, "cpu", folder)
 
 
 @pytest.fixture(scope="module")
