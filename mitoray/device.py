@@ -161,7 +161,8 @@ def map_in_threads(
     if threads < 2:
         yield from map(job, items)
         return
-    crowded, before = threads == cpu_count(), cv2.getNumThreads()
+    crowded = threads == cpu_count()
+    before = cv2.getNumThreads()
     pool = ThreadPoolExecutor(
         threads, initializer=setattr, initargs=(this_thread, "crowded", crowded)
     )

@@ -64,19 +64,6 @@ class Span:
     core_start: int
     core_stop: int
 
-    @property
-    def read(self) -> slice:
-        return slice(self.start, self.stop)
-
-    def core(self, stride: int) -> slice:
-        """Returns the core, in cells of `stride` pixels from the start of the image."""
-        return slice(self.core_start // stride, self.core_stop // stride)
-
-    def core_in_tile(self, stride: int) -> slice:
-        return slice(
-            (self.core_start - self.start) // stride, (self.core_stop - self.start) // stride
-        )
-
 
 def plan_spans(length: int, core: int, margin: int) -> list[Span]:
     """Covers an axis with tiles that read `margin` past cores of `core` pixels."""

@@ -163,8 +163,10 @@ def read_text(path: Path) -> str:
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Writes a file so that it appears whole or not at all."""
     data = content.encode() if isinstance(content, str) else content
-    for folder in _lost_leases.intersection(path.parents):
-        raise MitorayError(f"{folder}: was taken over by another mitoray command. Let that finish.")
+    if lost := _lost_leases.intersection(path.parents):
+        raise MitorayError(
+            f"{lost.pop()}: was taken over by another mitoray command. Let it finish."
+        )
     try:
         if is_remote(path):
             path.write_bytes(data)  # an object appears whole
@@ -255,7 +257,8 @@ def _take_lease(path: Path, name: str) -> bool:
 
 @contextmanager
 def _lease_object(path: Path, wait: bool) -> Iterator[None]:
-    name, done = uuid.uuid4().hex, threading.Event()
+    name = uuid.uuid4().hex
+    done = threading.Event()
     while not _take_lease(path, name):
         if not wait:
             raise _in_use(path)

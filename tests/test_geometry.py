@@ -42,5 +42,5 @@ def test_thinning_keeps_points_apart_and_leaves_no_gap(spots):
 @given(st.integers(1, 500), st.integers(1, 100), st.integers(0, 50))
 def test_tile_cores_cover_every_pixel_once(length, core, margin):
     pixels = np.arange(length)
-    cores = [pixels[span.read][span.core_in_tile(1)] for span in plan_spans(length, core, margin)]
+    cores = [pixels[s.core_start : s.core_stop] for s in plan_spans(length, core, margin)]
     assert np.concatenate(cores).tolist() == pixels.tolist()

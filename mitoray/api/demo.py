@@ -42,7 +42,8 @@ def demo(out: str | Path = "mitoray-demo", device: str | None = None) -> Status:
     print(f"Trained and tuned in {status.trials} trials. Report: {status.report}")
     print(f"F1 on {len(status.quality.cases)} unseen synthetic cases: {status.quality.f1:.2f}")
 
-    field, results = min(test.glob("*/*.png")), run.folder / "detections"
+    field = min(test.glob("*/*.png"))
+    results = run.folder / "detections"
     found = detect(out, field, out=results, mpp=MPP, device=device).results[field]
     print(f"Detected {found.count} mitoses in {field.name}. Files: {results}")
 

@@ -192,7 +192,8 @@ def detect(
     rois = _pair_regions(roi, list(inputs))
     pipeline = Pipeline(open_bundle(model))
     pipeline.extractor.require_segmenter()
-    results, batch = Results(folder), Batch[Detections]()
+    results = Results(folder)
+    batch = Batch[Detections]()
     tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
     try:
         if work := _find_unfinished(tasks, (hotspot_mm2, pipeline.model_id), results, batch):
@@ -221,7 +222,8 @@ def _find_unfinished(
     for task in tasks:
         path = task.path
         try:
-            stat, fingerprint = path.stat(), fingerprint_file(path)
+            stat = path.stat()
+            fingerprint = fingerprint_file(path)
         except OSError as cause:
             error = MitorayError(f"{path}: cannot be read ({cause}). Check its permissions.")
             batch.fail(path, error)
@@ -232,7 +234,7 @@ def _find_unfinished(
             fingerprint, changed_at, task.mpp, task.roi and digest_file(task.roi), settings
         )
         receipt = results.receipts.find(path, fingerprint)
-        if done := results.finished(receipt, key):
+        if done := results.find_finished(receipt, key):
             batch.results[path] = done
         else:
             is_large = stat.st_size > LARGE_BYTES or path.suffix.lower() in SLIDE_SUFFIXES
@@ -288,7 +290,8 @@ def _pair_regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path
     if not place.is_dir():
         cause = f"is one region, for {len(images)} images" if place.exists() else "is not there"
         raise UsageError(f"{roi}: {cause}. Give a file for one image, or a folder of NAME.geojson.")
-    named, stems = defaultdict(list), Counter(image.stem.casefold() for image in images)
+    named = defaultdict(list)
+    stems = Counter(image.stem.casefold() for image in images)
     for file in find_files(place):
         if file.suffix.lower() in ROI_SUFFIXES:
             named[file.stem.casefold()].append(file)
@@ -329,7 +332,8 @@ def classify(
     Raises:
         MitorayError: No patch can be read as asked. One that fails alone is in `failures`.
     """
-    inputs, batch = list_inputs(patches, mpp), Batch[Classification]()
+    inputs = list_inputs(patches, mpp)
+    batch = Batch[Classification]()
     pipeline = load(model, device)
     announce_device(pipeline.device)
     groups = split_chunks(list(inputs.items()), PATCHES_AT_ONCE)

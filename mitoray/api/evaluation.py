@@ -15,8 +15,8 @@ from mitoray.evaluation.scores import (
     Evaluation,
     assess,
     check_comparable,
+    count_seen,
     predict,
-    seen_in_training,
 )
 from mitoray.inference.bundle import MANIFEST, Manifest, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
@@ -61,8 +61,10 @@ def evaluate(
 
     if report:
         _check_report_path(reach_path(report))
-    pipeline, place = load(model, device), as_path(model)
-    manifest, dataset = pipeline.manifest, read_folders(data, mpp, decode=False)
+    pipeline = load(model, device)
+    place = as_path(model)
+    manifest = pipeline.manifest
+    dataset = read_folders(data, mpp, decode=False)
     check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
     announce_device(pipeline.device)
     assessment = assess(predict(pipeline, dataset.samples), manifest)
@@ -129,12 +131,13 @@ def calibrate(
     """
     pipeline = Pipeline(open_bundle(model).in_memory(), choose_device(device))
     folder = reach_path(out)
-    manifest, dataset = pipeline.manifest, read_folders(data, mpp, decode=False)
+    manifest = pipeline.manifest
+    dataset = read_folders(data, mpp, decode=False)
     images = manifest.origin.images + [sample.digest for sample in dataset.samples]
     earlier = _earlier_result(folder, images)
     check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
     samples, place = dataset.samples, dataset.samples[0].path.parent
-    if seen := seen_in_training(samples, manifest):
+    if seen := count_seen(samples, manifest):
         raise UsageError(
             f"{place}: the model has seen {seen} of these images, or their cases, so no gain could"
             " be measured. Give new cases; to add images, calibrate the first model on them all."

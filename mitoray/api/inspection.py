@@ -25,7 +25,8 @@ def draw_marks(sample: Sample) -> bytes:
     """Returns a JPEG with mitoses ringed in green, look-alikes in blue and outlines in yellow."""
     image = sample.read()
     image = image.at(max(image.mpp, image.size_um.max() / LONGEST_PX))
-    pixels, width = image.pixels.copy(), max(1, round(0.7 / image.mpp))
+    pixels = image.pixels.copy()
+    width = max(1, round(0.7 / image.mpp))
     for points_um, colour in (sample.positives_um, GREEN), (sample.negatives_um, BLUE):
         for centre in np.rint(points_um / image.mpp).astype(int).tolist():
             cv2.circle(pixels, centre, round(RING_UM / image.mpp), colour, width, cv2.LINE_AA)

@@ -119,7 +119,9 @@ def review(
     Raises:
         MitorayError: `out` is not empty, or the model has no segmenter.
     """
-    folder, pipeline, batch = reach_path(out), load(model, device), Batch[Sheet]()
+    folder = reach_path(out)
+    pipeline = load(model, device)
+    batch = Batch[Sheet]()
     pipeline.extractor.require_segmenter()
     if count < 1:
         raise UsageError(f"There cannot be {count} questions. Give --count 1 or more.")
@@ -161,7 +163,8 @@ def _ask_about_unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int
         if not (questions := sum(len(cells) for _, cells in parts)):
             continue
         with open_raster(image, parts[0][0].mpp) as raster:
-            origin_px, features = np.array(raster.bounds_px[:2]), list[Feature]()
+            origin_px = np.array(raster.bounds_px[:2])
+            features = list[Feature]()
         for field, cells in parts:
             corner_px = field.corner_px - origin_px
             features += list_own_marks(field, corner_px)
@@ -191,7 +194,8 @@ def _ask_about_doubtful(
     for (image, (cells, bounds_um, mpp, whole)), asked in zip(found.items(), masks, strict=True):
         if not asked.any():
             continue
-        places_px, features = (cells.points_um - bounds_um[0]) / mpp, list[Feature]()
+        places_px = (cells.points_um - bounds_um[0]) / mpp
+        features = list[Feature]()
         called = (cells.probabilities >= threshold) & ~asked
         if not whole:  # nobody checks a whole slide, so only the windows around the questions count
             corners = (cells.points_um[asked] - bounds_um[0] - WINDOW_UM / 2) / mpp

@@ -89,7 +89,8 @@ def tune(
     Raises:
         MitorayError: The run is unfinished, in use, or too small to score a trial.
     """
-    folder, changes = Run(run), merge_settings({}, set or {})
+    folder = Run(run)
+    changes = merge_settings({}, set or {})
     require_lasting(folder.folder)
     # Resources were asked of the cluster that trained the run, which need not be this one.
     stored = folder.record().config
@@ -130,7 +131,7 @@ def rollback(run: str | Path, model: str | None = None) -> Status:
     """
     folder = Run(run)
     folder.record()
-    with folder.locked():
+    with folder.lock():
         migrate_folder(folder, Workers(None))
         roll_back(folder, model)
     return read_status(folder)

@@ -40,7 +40,8 @@ class RBM:
         self, data: torch.Tensor, generator: torch.Generator, steps: int = 1
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Estimates the log-likelihood's gradient for the weights and for both biases."""
-        visible, hidden = data, self.hidden_mean(data)
+        visible = data
+        hidden = self.hidden_mean(data)
         data_hidden = hidden
         for _ in range(steps):
             visible = self.visible_mean(_sample(hidden, generator))
@@ -167,7 +168,8 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
 
     def _pretrain(self, visible: torch.Tensor, generator: torch.Generator) -> Iterator[RBM]:
         for layer in range(self.depth):
-            below, units = visible.shape[1], max(2, round(self.width * self.taper**layer))
+            below = visible.shape[1]
+            units = max(2, round(self.width * self.taper**layer))
             weights = self._initialise_weights(below, units, generator)
             rbm = RBM(weights, visible.new_zeros(below), visible.new_zeros(units), layer == 0)
             for _ in range(self.pretrain_epochs):
@@ -217,10 +219,8 @@ class DBNLearner:
     """Holds standardised rows on the device, for many fits."""
 
     def __init__(self, features: np.ndarray, labels: np.ndarray, device: str, threads: int) -> None:
-        self.rows, self.targets = (
-            _prepare(features.astype(np.float32), device),
-            labels.astype(np.int64),
-        )
+        self.rows = _prepare(features.astype(np.float32), device)
+        self.targets = labels.astype(np.int64)
         self.device = device
         torch.set_num_threads(threads)
 

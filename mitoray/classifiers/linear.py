@@ -55,7 +55,8 @@ class LinearLearner:
     def __init__(self, features: np.ndarray, labels: np.ndarray, threads: int) -> None:
         rows = signed_sqrt(features)
         self.threads = threads
-        self.arrays, self.labels = fit_scaling(rows), labels
+        self.arrays = fit_scaling(rows)
+        self.labels = labels
         self.inputs = standardise(self.arrays, rows)
 
     def fit(

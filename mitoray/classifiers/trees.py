@@ -40,7 +40,8 @@ class TreeLearner:
         history: History | None = None,
     ) -> bytes:
         chosen: dict[str, Any] = {**self.fixed, **parameters, "nthread": self.threads}
-        trees, width = chosen.pop("trees"), self.width
+        trees = chosen.pop("trees")
+        width = self.width
         sharded = chosen["colsample_bytree"] * SHARDS <= 1 and width >= SHARDS * NARROWEST_SHARD
         shards = self._shards(SHARDS if sharded else 1)
         chosen["colsample_bytree"] *= len(shards)
@@ -50,7 +51,9 @@ class TreeLearner:
             for index, shard in enumerate(shards[:trees])
         ]
         start = np.full(len(self.labels), np.log(base_rate / (1 - base_rate)), np.float32)
-        logits, own, weights = start.copy(), [start] * len(shards), weights.astype(np.float32)
+        logits = start.copy()
+        own = [start] * len(shards)
+        weights = weights.astype(np.float32)
         for tree in range(trees):
             turn, index = divmod(tree, len(shards))
             probabilities = sigmoid(logits)

@@ -113,7 +113,7 @@ def train(
         out=out,
         preset=preset,
         config=config,
-        set=dict(map(_setting, settings or ())),
+        set=dict(map(_parse_setting, settings or ())),
         test=test or (),
         searcher=searcher,
         classifier=classifier,
@@ -137,7 +137,7 @@ def tune(
     device: Device = None,
 ) -> None:
     """Search on from a run's cache, and replace the bundle if that beats it."""
-    changes = dict(map(_setting, settings or ()))
+    changes = dict(map(_parse_setting, settings or ()))
     result = mitoray.tune(
         run,
         searcher=searcher,
@@ -280,7 +280,7 @@ def rollback(
     print(text.status(mitoray.rollback(run, model)))
 
 
-def _setting(assignment: str) -> tuple[str, Any]:
+def _parse_setting(assignment: str) -> tuple[str, Any]:
     from mitoray.settings import parse_yaml
 
     key, equals, value = assignment.partition("=")

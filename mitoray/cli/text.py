@@ -41,7 +41,8 @@ def summary(data: Summary) -> str:
 
 
 def _figure(scores: Scores, name: str) -> str:
-    value, interval = getattr(scores, name), scores.intervals.get(name)
+    value = getattr(scores, name)
+    interval = scores.intervals.get(name)
     if value is None:
         return "undefined"
     return f"{value:.3f}" + (f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "")

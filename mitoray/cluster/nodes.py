@@ -87,7 +87,8 @@ def _read_service_reservations() -> tuple[defaultdict[str, Counter[str]], list[s
     Unlike a job's workers they never end, so a request that counted on their share would wait for
     ever.
     """
-    held, holders = defaultdict[str, Counter[str]](Counter), set()
+    held = defaultdict[str, Counter[str]](Counter)
+    holders = set()
     for actor in list_detached_actors():
         share = {name: n for name, n in actor.required_resources.items() if name in ("CPU", "GPU")}
         if any(share.values()):
@@ -158,7 +159,8 @@ def check_nodes(paths: Sequence[Path], scratch_bytes: int) -> None:
     """Checks that each node for workers runs this mitoray, sees the files and has the space."""
     examples = list({path.parent: path for path in paths}.values())
     sizes = {path: _size(path) for path in examples[:: 1 + len(examples) // FOLDERS_CHECKED]}
-    inspect, own_code = ray.remote(num_cpus=0)(_inspect_node), code_key()
+    inspect = ray.remote(num_cpus=0)(_inspect_node)
+    own_code = code_key()
     asked = [
         (
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",

@@ -64,9 +64,11 @@ def map_on_actors(
     `ActorPool`. Once an item has killed `ATTEMPTS` workers, its result is `if_fatal(item, cause)`.
     """
     kind = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_Worker)
-    shared, actors = ray.put(job), []
+    shared = ray.put(job)
+    actors = []
     open_calls: dict[Any, tuple[Any, int | None]] = {}
-    queue, idle = list(range(len(items))), []
+    queue = list(range(len(items)))
+    idle = []
     results: dict[int | None, Any] = {}
     deaths: Counter[int | None] = Counter()
 
@@ -109,7 +111,8 @@ def map_on_actors(
             while wanted not in results:
                 collect(ray.wait(list(open_calls))[0][0])
                 while idle and queue:
-                    actor, index = idle.pop(), heapq.heappop(queue)
+                    actor = idle.pop()
+                    index = heapq.heappop(queue)
                     open_calls[actor.run.remote(items[index])] = actor, index
             yield results.pop(wanted)
     finally:
@@ -230,7 +233,8 @@ def _join_process_group(backend: str) -> Iterator[None]:
     from ray.train import collective, get_context
     from torch import distributed
 
-    rank, size = get_context().get_world_rank(), get_context().get_world_size()
+    rank = get_context().get_world_rank()
+    size = get_context().get_world_size()
     host = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):

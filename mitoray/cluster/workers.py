@@ -153,7 +153,8 @@ class Workers(ExitStack):
 
     def _place_group(self, useful: int) -> Placement:
         """Sizes a group. All of it must run at once, and NCCL needs a whole GPU for each."""
-        capacity, on_gpus = self.capacity(), self.device == "cuda"
+        capacity = self.capacity()
+        on_gpus = self.device == "cuda"
         room = capacity.room(self.resources.cpus or 1, int(on_gpus))
         count = self.resources.train_workers or min(useful if on_gpus else 1, room)
         if count <= 1:

@@ -97,7 +97,7 @@ def split_into_fields(
         free &= ~inside
         offset = np.negative(region.box_px[:2])
         yield _MarkedPart(
-            [cells[index].moved(1, offset) for index in np.flatnonzero(inside)], region
+            [cells[index].move(1, offset) for index in np.flatnonzero(inside)], region
         )
     if free.any():
         log.warning(f"{annotation.source}: left out {free.sum()} marks that lie in no region.")
@@ -166,7 +166,7 @@ def read_dataset(
 
 def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
     """Refuses one --mpp for folders that state different resolutions, or only some of them."""
-    stated = {f.path: f.resolved().mpp for f in folders if reach_path(f.path).is_dir()}
+    stated = {f.path: f.resolve_settings().mpp for f in folders if reach_path(f.path).is_dir()}
     for path, own in stated.items():
         if mpp and own not in (None, mpp) and len(set(stated.values())) > 1:
             raise UsageError(
@@ -201,7 +201,7 @@ class _FolderReader:
                     f"{root}: holds a data set with settings of its own, {path.parent}."
                     " Name each such folder by itself."
                 )
-        self.settings = settings = folder.resolved()
+        self.settings = settings = folder.resolve_settings()
         self.folder = AnnotatedFolder(root, files, settings.format)
         if not self.folder.images:
             raise MitorayError(f"{root}: holds no image or slide. Check the path.")

@@ -29,7 +29,9 @@ MAX_ZOOM = 1.2
 def draw_affine(rng: np.random.Generator, most_shrunk: float = MAX_ZOOM) -> np.ndarray:
     """Draws a 2 x 2 matrix that rotates, zooms a little, and mirrors half the time."""
     angle = rng.uniform(0, 2 * np.pi)
-    cos, sin, mirror = np.cos(angle), np.sin(angle), rng.choice((-1, 1))
+    cos = np.cos(angle)
+    sin = np.sin(angle)
+    mirror = rng.choice((-1, 1))
     zoom = np.exp(rng.uniform(-np.log(MAX_ZOOM), np.log(most_shrunk)))
     return zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
 

@@ -83,7 +83,8 @@ def papers_table(tp: int, fn: int, fp: int, tn: int) -> dict[str, dict[str, floa
 def reliability(outcomes: Sequence[Outcome]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns each filled bin's number of candidates, mean probability and share of hits."""
     probabilities = np.concatenate([outcome.scores for outcome in outcomes])
-    hits, bins = np.concatenate([o.hits for o in outcomes]), np.digitize(probabilities, BINS)
+    hits = np.concatenate([o.hits for o in outcomes])
+    bins = np.digitize(probabilities, BINS)
     counts, said, found = (np.bincount(bins, w)[1:] for w in (None, probabilities, hits))
     filled = counts > 0
     return counts[filled], said[filled] / counts[filled], found[filled] / counts[filled]

@@ -73,7 +73,8 @@ def _operating_curve(labels: tuple[str, str], x: np.ndarray, y: np.ndarray, call
 
 
 def _plot_precision_recall(ranking: Ranking, threshold: float) -> str:
-    metrics, called = ranking.metrics(), int(np.sum(ranking.thresholds >= threshold))
+    metrics = ranking.metrics()
+    called = int(np.sum(ranking.thresholds >= threshold))
     return _operating_curve(
         ("Recall", "Precision"), metrics["recall"], metrics["precision"], called
     )

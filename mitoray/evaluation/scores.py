@@ -139,8 +139,8 @@ def compute_figures(
 def _bootstrap(units: Sequence[object]) -> np.ndarray:
     """Returns how often each image counts: once in the first row, and as drawn in the others."""
     names, unit_of = np.unique(np.array(units), return_inverse=True)
-    chances = np.full(len(names), 1 / len(names))
-    drawn = np.random.default_rng(0).multinomial(len(names), chances, DRAWS)
+    shares = np.full(len(names), 1 / len(names))
+    drawn = np.random.default_rng(0).multinomial(len(names), shares, DRAWS)
     return np.vstack([np.ones(len(units)), drawn[:, unit_of]])
 
 
@@ -182,7 +182,7 @@ def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> N
         )
 
 
-def seen_in_training(samples: Sequence[Sample], manifest: Manifest) -> int:
+def count_seen(samples: Sequence[Sample], manifest: Manifest) -> int:
     images, cases = set(manifest.origin.images), set(manifest.origin.cases)
     return sum(sample.digest in images or sample.case in cases for sample in samples)
 
@@ -221,7 +221,7 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
     )
     if alone and manifest.segmenter_threshold is not None:
         values |= _score_segmenter(alone, manifest.segmenter_threshold)
-    seen = seen_in_training(samples, manifest)
+    seen = count_seen(samples, manifest)
     values |= {
         "kind": "fields" if alone else "patches",
         "threshold": threshold,

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mitoray.geometry import as_points, plan_spans, suppress_non_maxima
+from mitoray.geometry import as_points, suppress_non_maxima
 from mitoray.inference.bundle import InferenceSettings
 from mitoray.io.images import Image
 from mitoray.networks.config import STRIDE_PX, PatchSize, SegmenterConfig
@@ -67,7 +67,7 @@ def _combine(values: Sequence[Any], function: Callable[[Any], np.ndarray]) -> An
 
 @dataclass(frozen=True)
 class Segmenter:
-    """A segmenter's network, applied to images of any size."""
+    """A segmenter's network, applied to a tile or to patches."""
 
     run: Runner
     config: SegmenterConfig
@@ -95,9 +95,9 @@ class Segmenter:
             rows = slice(top // STRIDE_PX, bottom // STRIDE_PX)
             columns = slice(left // STRIDE_PX, right // STRIDE_PX)
             if self.device == "cpu":
-                logits[rows, columns] = self._run_tiled(pixels[top:bottom, left:right])
+                logits[rows, columns] = self.run(pixels[None, top:bottom, left:right])[0]
             else:
-                logits[rows, columns] = self._run_tiled(pixels)[rows, columns]
+                logits[rows, columns] = self.run(pixels[None])[0, rows, columns]
         return logits[: -(-height // STRIDE_PX), : -(-width // STRIDE_PX)]
 
     def score_centres(self, patches: Sequence[Image]) -> np.ndarray:
@@ -107,16 +107,6 @@ class Segmenter:
         reach = max(1, round(self.settings.centre_reach_um / self.config.cell_um))
         centre = slice(middle - reach, middle + reach)
         return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
-
-    def _run_tiled(self, pixels: np.ndarray) -> np.ndarray:
-        logits = np.empty(np.array(pixels.shape[:2]) // STRIDE_PX, np.float32)
-        sizes = self.settings.tile_px, self.config.margin_px
-        for rows in plan_spans(pixels.shape[0], *sizes):
-            for columns in plan_spans(pixels.shape[1], *sizes):
-                tile = self.run(pixels[None, rows.read, columns.read])[0]
-                core = tile[rows.core_in_tile(STRIDE_PX), columns.core_in_tile(STRIDE_PX)]
-                logits[rows.core(STRIDE_PX), columns.core(STRIDE_PX)] = core
-        return logits
 
 
 def find_peaks(
@@ -132,7 +122,8 @@ def find_peaks(
     steps = np.arange(-2, 3)
     shift = np.column_stack([mass.sum(axis=1) @ steps, mass.sum(axis=2) @ steps])
     cells = np.column_stack([columns, rows]) + 0.5 + shift / mass.sum(axis=(1, 2))[:, None]
-    points_um, heights = as_points(cells * cell_um), logits[rows, columns]
+    points_um = as_points(cells * cell_um)
+    heights = logits[rows, columns]
     kept = suppress_non_maxima(points_um, heights, spacing_um)
     return points_um[kept], heights[kept]
 

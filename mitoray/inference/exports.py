@@ -48,7 +48,8 @@ def merge_table(edited: bytes, written: Table, rows: Table) -> bytes | None:
         new, old = _cells(row), _cells(written.get(image, {}))
         line = by_image.get((old[0], old[1]) if image in written else (new[0], new[1]), [])
         if not line:
-            old, line = _cells({}), [""] * len(header)
+            old = _cells({})
+            line = [""] * len(header)
             lines.append(line)
         for position, before, after in zip(positions, old, new, strict=True):
             if before != after:

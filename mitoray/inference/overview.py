@@ -22,7 +22,8 @@ INK, SOFT, MARK = "#231c33", "#6b6580", "#00b36b"
 def draw_overview(raster: Raster, thumbnail: Thumbnail, result: Detections, name: str) -> bytes:
     """Draws the overview, and returns it as a JPEG."""
     page = Pillow.new("RGB", (WIDTH, HEAD + MAP_SIZE[1] + 3 * GAP), "white")
-    pen, spot = ImageDraw.Draw(page), result.hotspot
+    pen = ImageDraw.Draw(page)
+    spot = result.hotspot
     facts = f"{result.count} mitoses in {result.tissue_mm2:.1f} sq mm of tissue"
     if spot:
         facts += f"   |   hotspot: {spot.count} in {spot.area_mm2:g} sq mm"
@@ -34,7 +35,8 @@ def draw_overview(raster: Raster, thumbnail: Thumbnail, result: Detections, name
     legend = f"Yellow to red: up to {peak:.0f} mitoses per sq mm. Green frame: the hotspot."
     warning = " Unlike the training data: see the notes." * result.unfamiliar
     _write(pen, (GAP, HEAD + heat_map.height + 10), legend + warning, 16, SOFT)
-    cells, left = _in_hotspot(result), MAP_SIZE[0] + 2 * GAP
+    cells = _in_hotspot(result)
+    left = MAP_SIZE[0] + 2 * GAP
     shown = cells[: COLUMNS * ROWS]
     title = f"{'In the hotspot' if spot else 'Mitoses'}: the likeliest {len(shown)} of {len(cells)}"
     _write(pen, (left, HEAD), title, 19, INK)
@@ -74,10 +76,10 @@ def _heat_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, f
     picture = cv2.resize(thumbnail.picture, (width, height), interpolation=method)
     pixel_um = float(np.diff(thumbnail.bounds_um, axis=0).max() / max(width, height))
 
-    def placed(points_px: object) -> np.ndarray:
+    def place(points_px: object) -> np.ndarray:
         return thumbnail.in_pixels(as_points(points_px) * result.mpp) * scale
 
-    dots = placed([(d.x, d.y) for d in result.detections])
+    dots = place([(d.x, d.y) for d in result.detections])
     shrink = max(1, int(BLUR_UM / pixel_um / 6))
     bins = -(-height // shrink), -(-width // shrink)
     counts = np.histogram2d(dots[:, 1], dots[:, 0], bins, [(0, height), (0, width)])[0]
@@ -92,7 +94,7 @@ def _heat_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, f
     for x, y in dots.tolist():
         pen.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), fill=INK)
     if spot := result.hotspot:
-        corners = placed([spot.x, spot.y, spot.x + spot.width, spot.y + spot.height])
+        corners = place([spot.x, spot.y, spot.x + spot.width, spot.y + spot.height])
         pen.rectangle(corners.ravel().tolist(), outline=MARK, width=4)
     pen.rectangle((0, 0, width - 1, height - 1), outline="#d8d4e2")
     return image, peak

@@ -95,7 +95,7 @@ class Pipeline:
         return self.score(self.extractor.embed(cells, skip_rejected=True))
 
     def select_candidates(self, cells: Cells) -> Cells:
-        """Of a field's cells from a scan at a lower threshold, keeps those that `scan` finds."""
+        """Keeps those of a field's cells that `scan` finds, from a scan at a lower threshold."""
         return cells[cells.logits["segmenter"] > self.manifest.inference.candidate_logit]
 
     def score(self, cells: Cells) -> Cells:
@@ -156,7 +156,8 @@ class Pipeline:
 
     def list_classes(self, cells: Cells) -> list[Classification]:
         """Turns judged cells into a result each."""
-        name, threshold = " or ".join(self.manifest.positive), self.manifest.threshold
+        name = " or ".join(self.manifest.positive)
+        threshold = self.manifest.threshold
         columns = cells.probabilities.tolist(), results.list_heads(cells, self.manifest)
         return [
             Classification(

@@ -90,7 +90,8 @@ class Receipts:
     def find(self, source: Path, fingerprint: str | None) -> Receipt:
         """Returns the image's receipt, also if it or the results have moved, or a new one."""
         absolute = source.resolve()
-        path, relative = str(absolute), self._relative(absolute)
+        path = str(absolute)
+        relative = self._relative(absolute)
         namesakes = self._by_file_name[absolute.name]
         receipt = _recognise(namesakes, path, relative, fingerprint)
         if receipt is None:
@@ -127,7 +128,7 @@ class Receipts:
         write_atomically(self.folder / "tables", json.dumps(tables))
 
     def attempt_marker(self, receipt: Receipt) -> Path:
-        """The file that is there while a slide is being searched, and after a crash on it."""
+        """Returns the file that is there while a slide is searched, and after a crash on it."""
         return self.folder / f"{receipt.id}.attempt"
 
     def claim_name(self, receipt: Receipt) -> str:
@@ -163,7 +164,7 @@ class Receipts:
 def _recognise(
     receipts: list[Receipt], path: str, relative: str, fingerprint: str | None
 ) -> Receipt | None:
-    """Among the receipts of images of one file name, returns that of the image at `path`.
+    """Returns the receipt of the image at `path`, among those of images of its file name.
 
     An image has moved if two of three signs agree: it has the same content, it lies at the same
     place as seen from the results, and its old path leads nowhere.
@@ -225,7 +226,7 @@ class Results:
         self.folder = folder
         self.receipts = Receipts(folder)
 
-    def finished(self, receipt: Receipt, key: str) -> Detections | None:
+    def find_finished(self, receipt: Receipt, key: str) -> Detections | None:
         """Returns an earlier command's result for the same input, unless a file must be written."""
         result = self.receipts.read_result(receipt) if receipt.key == key else None
         if result is None:
@@ -339,6 +340,6 @@ def _usual_place(place: str) -> str:
 
 
 def _is_cut_short(content: bytes, whole: bytes) -> bool:
-    """Whether `content` is `whole` broken off within a line, which no person's edit is."""
+    """Tells whether `content` is `whole` broken off within a line, which no person's edit is."""
     at_the_break = whole[len(content) - 1 : len(content) + 1]
     return not content or (whole.startswith(content) and b"\n" not in at_the_break)

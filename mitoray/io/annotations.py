@@ -76,7 +76,8 @@ class AnnotatedFolder:
     def annotations(self) -> dict[Path, Annotation]:
         """Reads the marks of every image, but for those that a file declares unlabelled."""
         found: dict[Path, Annotation] = {}
-        unlabelled, passed_over = set(), {}
+        unlabelled = set()
+        passed_over = {}
         for path in (*self.masks, *self.sources):
             try:
                 for image, annotation in self._read(path):

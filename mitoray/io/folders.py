@@ -30,7 +30,8 @@ def find_files(folder: Path) -> list[Path]:
         below = ((path, path.parts[len(folder.parts) :]) for path in list_remote_files(folder))
         return sorted(path for path, parts in below if not any(map(_is_hidden, parts)))
     files: list[Path] = []
-    seen, pending = set(), [folder]
+    seen = set()
+    pending = [folder]
     while pending:
         here = pending.pop()
         if here.resolve() in seen:
@@ -80,7 +81,8 @@ def sort_images(files: list[Path], root: Path) -> tuple[list[Path], dict[Path, P
         if {"masks", "labels"} & {part.casefold() for part in path.parts[len(root.parts) : -1]}
     }
     owners = {identity(path, root): path for path in pictures if path not in apart}
-    masks, marked_copies = {}, set()
+    masks = {}
+    marked_copies = set()
     for path in pictures:
         *folders, name = identity(path, root)
         owner = owners.get((*folders, _MASK_ENDING.sub("", name)))
@@ -141,7 +143,7 @@ class Folder(FolderSettings):
 
     path: StoredPath
 
-    def resolved(self) -> FolderSettings:
+    def resolve_settings(self) -> FolderSettings:
         overrides = self.model_dump(exclude={"path"}, exclude_none=True)
         return read_folder_settings(self.path).model_copy(update=overrides)
 

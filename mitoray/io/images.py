@@ -250,7 +250,8 @@ def wrap_pixels(pixels: np.ndarray) -> Pyramid:
 
 def blend_onto_glass(pixels: np.ndarray) -> np.ndarray:
     """Converts RGBA to RGB. What is transparent was not scanned, and becomes white like glass."""
-    colours, alpha = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), cv2.extractChannel(pixels, 3)
+    colours = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
+    alpha = cv2.extractChannel(pixels, 3)
     if alpha.min() == 255:
         return np.asarray(colours)
     return np.asarray(~cv2.multiply(~colours, cv2.merge([alpha] * 3), scale=1 / 255))

@@ -103,14 +103,15 @@ def read_coco(document: Any, path: Path, dialect: str | None) -> dict[str, Annot
             found[item["image_id"]].append(_mark(item, labels[item["category_id"]], corners))
         annotations: dict[str, Annotation | None] = {}
         for image in document["images"]:
-            own, name = found.pop(image["id"], []), str(image["file_name"])
+            own = found.pop(image["id"], [])
+            name = str(image["file_name"])
             size_px = int(image.get("width") or 0), int(image.get("height") or 0)
             annotation = Annotation(path, tuple(own), size_px if all(size_px) else None)
             if name in annotations:
                 raise ValueError(f"it lists '{name}' twice")
             annotations[name] = annotation if own or not corners else None
-        for stray in found:
-            raise ValueError(f"no image has the id {stray!r}")
+        if found:
+            raise ValueError(f"no image has the id {next(iter(found))!r}")
     return annotations
 
 

@@ -86,7 +86,7 @@ class Mark:
     def is_outline(self) -> bool:
         return self.shape is not None and 0 < self.shape.area < 0.999 * self.shape.envelope.area
 
-    def moved(self, scale: Any, offset: Any) -> "Mark":
+    def move(self, scale: Any, offset: Any) -> "Mark":
         x, y = (np.multiply((self.x_px, self.y_px), scale) + offset).tolist()
         shape = shapely.transform(self.shape, lambda points: points * scale + offset)
         return Mark(x, y, self.label, shape)
@@ -109,7 +109,7 @@ class Annotation:
         scale, offset = size_px if self.fractions else 1, corner_px if self.from_bounds else 0
         if scale == 1 and not np.any(offset):
             return self
-        marks = tuple(mark.moved(scale, offset) for mark in self.marks)
+        marks = tuple(mark.move(scale, offset) for mark in self.marks)
         return replace(self, marks=marks, fractions=False, from_bounds=False)
 
 

@@ -63,7 +63,8 @@ def _voc(root: ElementTree.Element, path: Path) -> Annotation:
 
 def _asap_marks(item: ElementTree.Element) -> list[Mark]:
     """Returns an ASAP annotation's marks, labelled by its group."""
-    group, kind = item.get("partofgroup", ""), item.attrib["type"].lower()
+    group = item.get("partofgroup", "")
+    kind = item.attrib["type"].lower()
     label = None if group.lower() in ("", "none") else group
     corners = sorted(item.iter("coordinate"), key=lambda corner: int(corner.get("order", 0)))
     places = [(_number(corner.attrib["x"]), _number(corner.attrib["y"])) for corner in corners]

@@ -70,7 +70,9 @@ def open_flat(stream: IO[bytes], name: object) -> Pyramid:
     # Pillow would decode a PNG to look for EXIF data behind its pixels.
     has_exif = file.format != "PNG" or "exif" in file.info
     turn = file.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
-    rotated, lock, decoded = turn in range(2, 9), threading.Lock(), threading.Event()
+    rotated = turn in range(2, 9)
+    lock = threading.Lock()
+    decoded = threading.Event()
     # A TIFF's size is that after the turn already.
     swapped = turn in range(5, 9) and file.format != "TIFF"
     size_px = (file.height, file.width) if swapped else file.size

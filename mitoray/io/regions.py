@@ -33,7 +33,8 @@ class Region:
 
     def read(self, raster: Raster) -> Image:
         """Reads the region's box, and blanks what lies outside the annotated outline."""
-        image, shape = raster.cut(self.box_px), self.shape
+        image = raster.cut(self.box_px)
+        shape = self.shape
         if shape.area > 0.9999 * shape.envelope.area:
             return image
         inside = rasterise(shape, np.array(self.box_px[:2]), 1, image.pixels.shape[:2])

@@ -34,7 +34,9 @@ def _axis(name: str, domain: sample.Domain) -> Axis:
             f"'{name}' has no bounds to search between."
             " Use a uniform, log-uniform, integer or choice domain."
         )
-    low, high, whole = domain.lower, domain.upper, isinstance(domain, sample.Integer)
+    low = domain.lower
+    high = domain.upper
+    whole = isinstance(domain, sample.Integer)
     if whole and step in (None, 1):  # Tune includes the upper end only when it quantises
         high, step = high - 1, 1
     if step:
@@ -193,7 +195,8 @@ class SwarmSearch(Searcher):
     ) -> None:
         asked = self._pending.pop(trial_id, None)
         result = {} if error or not result else result
-        step, loss = result.get(STEP, 1), self._loss(result.get(self.metric))
+        step = result.get(STEP, 1)
+        loss = self._loss(result.get(self.metric))
         # Tune repeats the last result of a function that has returned. That one is final.
         if step not in self._forecasts.losses[trial_id]:
             loss = self._forecasts.final(trial_id, step, loss)
@@ -210,7 +213,9 @@ class SwarmSearch(Searcher):
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
-        point, name, steps = self._ready().encode(parameters), object(), intermediate_values or []
+        point = self._ready().encode(parameters)
+        name = object()
+        steps = intermediate_values or []
         for step, earlier in enumerate(steps, start=1):
             self._forecasts.add(name, step, self._loss(earlier))
         loss = math.nan if error or (pruned and not steps) else self._loss(value)

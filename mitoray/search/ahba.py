@@ -51,7 +51,7 @@ class PaperAHBA(Swarm):
     def _wait(self, agent: int) -> None:
         self.visits[agent] += np.arange(self.agents) != agent
 
-    def _arrived(self, agent: int) -> None:
+    def _note_arrival(self, agent: int) -> None:
         if self.turns:  # the first positions are not news: the table starts at zero
             others = np.arange(self.agents) != agent
             self.visits[others, agent] = self.visits[others].max(axis=1) + 1

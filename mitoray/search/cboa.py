@@ -79,7 +79,8 @@ class PaperBOA(Swarm):
 
     def _intensity(self, agent: int) -> float:
         """Returns the fitness itself, shifted to start at 1 if the best is not positive."""
-        value, best = self.values[agent], self.values.min()
+        value = self.values[agent]
+        best = self.values.min()
         if not math.isfinite(value):
             return 1.0
         return float(value if best > 0 else value - best + 1)

@@ -78,7 +78,8 @@ class GaussianProcess:
         self, logs: np.ndarray, inputs: np.ndarray, targets: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """Returns that of the hyperparameters, and its gradient."""
-        scaled, (signal, noise) = self._scale(inputs, logs), np.exp(logs[-2:])
+        scaled = self._scale(inputs, logs)
+        (signal, noise) = np.exp(logs[-2:])
         correlation, slope = _matern(_squared_distances(scaled, scaled))
         whitening = _whitening(correlation, logs)
         precision = whitening.T @ whitening
@@ -127,7 +128,8 @@ class Surrogate:
         self._axis_of = np.repeat(np.arange(len(axes)), widths)
         self._option = np.concatenate([np.arange(width) for width in widths])
         self._options = np.repeat([len(axis.options or ()) for axis in axes], widths)
-        self.process, self._fitted_to = GaussianProcess(self._axis_of), 0
+        self.process = GaussianProcess(self._axis_of)
+        self._fitted_to = 0
 
     def one_thread(self) -> AbstractContextManager[Any]:
         """Keeps BLAS to one thread. Small matrices gain nothing, and other cores run trials."""
@@ -158,7 +160,8 @@ class Surrogate:
         latest = np.sort(order[BEST_MODELLED:])[BEST_MODELLED - MODELLED :]
         kept = np.append(order[:BEST_MODELLED], latest)
         inputs = self._inputs(np.array([self.points[index] for index in kept]))
-        targets, process = _warp(values[kept]), self.process
+        targets = _warp(values[kept])
+        process = self.process
         if len(values) >= REFIT_GROWTH * self._fitted_to:
             process.fit(inputs, targets)
             self._fitted_to = len(values)

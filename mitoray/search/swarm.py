@@ -119,7 +119,7 @@ class Swarm:
         value = value if math.isfinite(value) else math.inf
         if move.forced or value < self.values[move.agent]:
             self.positions[move.agent], self.values[move.agent] = move.point, value
-            self._arrived(move.agent)
+            self._note_arrival(move.agent)
 
     def expect(self, point: np.ndarray) -> None:
         """Notes a point that is in flight elsewhere, until `observe` is given the same array."""
@@ -142,8 +142,8 @@ class Swarm:
     def _fly(self, agent: int) -> np.ndarray:
         raise NotImplementedError
 
-    def _arrived(self, agent: int) -> None:
-        """Called when an agent has changed its position."""
+    def _note_arrival(self, agent: int) -> None:
+        """Lets an algorithm respond to an agent's change of position."""
 
     def _two_others(self, agent: int) -> tuple[np.ndarray, np.ndarray]:
         others = np.delete(np.arange(self.agents), agent)
@@ -217,12 +217,14 @@ class Screened(Swarm):
             acquisition = self.surrogate.acquisition()
             if acquisition is None:
                 return 0, self._anywhere(1)[0]
-            origins, ends = np.arange(len(ends)), self._land(ends)
+            origins = np.arange(len(ends))
+            ends = self._land(ends)
             worth = acquisition(ends)
             for leg in range(1, LEGS):
                 starts = self.rng.choice(np.argsort(-worth)[:KEPT], FLIGHTS)
                 further = self._land(ends[starts] + SHRINK**leg * self._hops(agent, FLIGHTS))
-                origins, ends = np.append(origins, origins[starts]), np.vstack([ends, further])
+                origins = np.append(origins, origins[starts])
+                ends = np.vstack([ends, further])
                 worth = np.append(worth, acquisition(further))
         order = np.argsort(-worth)
         best = next((index for index in order if self.surrogate.is_new(ends[index])), order[0])

@@ -46,7 +46,8 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
 
     The ingress alone reads the model: on `node`, or else (but for a URI) on the head.
     """
-    model, beside_model = as_path(settings.model).absolute(), dict[str, Any]()
+    model = as_path(settings.model).absolute()
+    beside_model = dict[str, Any]()
     if node:
         beside_model = {"label_selector": {"ray.io/node-id": node}}
     elif not is_remote(model):

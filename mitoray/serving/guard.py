@@ -45,7 +45,8 @@ class Gate:
     held_bytes: int = 0
 
     def refusal(self, scope: Scope) -> Response | None:
-        headers, guarded = Headers(scope=scope), route_of(scope) not in OPEN_PATHS
+        headers = Headers(scope=scope)
+        guarded = route_of(scope) not in OPEN_PATHS
         if guarded and self.token:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(given.encode("latin-1"), self.token.encode())
@@ -66,8 +67,9 @@ class Gate:
         return None
 
     @contextmanager
-    def passing(self, scope: Scope) -> Iterator[None]:
-        size, count = _size(scope), scope["method"] == "POST"
+    def admit(self, scope: Scope) -> Iterator[None]:
+        size = _size(scope)
+        count = scope["method"] == "POST"
         self.requests, self.held_bytes = self.requests + count, self.held_bytes + size
         try:
             yield

@@ -187,7 +187,8 @@ def _guard(app: ASGIApp, paths: set[str]) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
-        backend, started = _backend(), time.perf_counter()
+        backend = _backend()
+        started = time.perf_counter()
         route = route_of(scope) if route_of(scope) in paths else "other"
 
         async def counted(message: Message) -> None:
@@ -198,7 +199,7 @@ def _guard(app: ASGIApp, paths: set[str]) -> ASGIApp:
 
         if refused := backend.gate.refusal(scope):
             return await refused(scope, receive, counted)
-        with backend.gate.passing(scope):
+        with backend.gate.admit(scope):
             try:
                 return await app(scope, receive, counted)
             except Exception:

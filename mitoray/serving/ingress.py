@@ -68,7 +68,9 @@ class Ingress(Backend):
         self.deployments = {"segmentation": segmentation, "classification": classification}
         self.proposer, self.judge = segmentation.propose, classification.judge
         self.classifier = classification.classify
-        self.model, self.gate, self.metrics = model, Gate(token, max_requests), Metrics()
+        self.model = model
+        self.gate = Gate(token, max_requests)
+        self.metrics = Metrics()
         self.refused: str | None = None
         await self._release(await asyncio.to_thread(open_bundle, model))
         self.watcher = asyncio.create_task(self._watch())

@@ -121,7 +121,8 @@ def refit(
     change = minimize(compute_loss, np.zeros(len(penalties)), jac=True, bounds=bounds).x
     slope = (1 + change[0]) * ensemble.slope
     intercept = (1 + change[0]) * ensemble.intercept + change[1]
-    members, contents = list(ensemble.members), dict(pipeline.bundle.contents or {})
+    members = list(ensemble.members)
+    contents = dict(pipeline.bundle.contents or {})
     if penalty:
         arrays = scaling | {"weights": change[2:] / slope, "bias": np.zeros(1)}
         content = safetensors.numpy.save({k: v.astype(np.float32) for k, v in arrays.items()})

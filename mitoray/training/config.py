@@ -144,13 +144,13 @@ class Config(Settings):
     resources: Resources = Resources()
 
     @model_validator(mode="after")
-    def _fixed_are_searched(self) -> Self:
-        for name in set(self.search.fixed) - set(SEARCHED):
-            raise ValueError(f"search.fixed names '{name}', not one of {', '.join(SEARCHED)}")
+    def _check_fixed(self) -> Self:
+        if unknown := sorted(set(self.search.fixed) - set(SEARCHED)):
+            raise ValueError(f"search.fixed names '{unknown[0]}', not one of {', '.join(SEARCHED)}")
         return self
 
     @model_validator(mode="after")
-    def _neck_is_trained(self) -> Self:
+    def _check_neck(self) -> Self:
         if self.backbone.neck and not self.finetune.epochs:
             raise ValueError("backbone.neck starts untrained, so it needs finetune.epochs above 0")
         return self

@@ -58,7 +58,8 @@ class Blend:
         """Fits the members to every row. Returns them, and their files and curves."""
         job = partial(_fit_member, Objective(self.table, workers.device))
         fits = workers.map("Fitting the classifiers", job, self.members, worth=1)
-        members, output = [], Output()
+        members = []
+        output = Output()
         for own, (model, history) in zip(self.members, fits, strict=True):
             name = name_file(own.kind, model, SUFFIXES[own.kind])
             output.files[name] = model

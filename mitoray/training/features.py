@@ -53,7 +53,9 @@ class _ExtractionJob:
 
     def __call__(self, task: tuple[View, np.ndarray | None]) -> Arrays:
         view, points_um = task
-        image, extractor, settings = view.read(), self.extractor, self.extractor.settings
+        image = view.read()
+        extractor = self.extractor
+        settings = self.extractor.settings
         stain = None
         if points_um is not None:
             cells = extractor.embed(extractor.propose_at(image, points_um))
@@ -163,7 +165,8 @@ class FeaturesStage(Stage):
         return round(ROW_BYTES * (training + count_rows(self.plan.test.samples)))
 
     def run(self, inputs: Output, context: Context) -> Output:
-        output, views = Output(), self.plan.list_views()
+        output = Output()
+        views = self.plan.list_views()
         if fields := self.plan.training.fields:
             cache = FeatureCache(context, context.read_outputs(["segmenter"]))
             peaks = cache.extract(

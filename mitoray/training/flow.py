@@ -48,7 +48,7 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
     with Workers(address, plan.config.resources, device) as workers:
         context = Context(run, record, workers)
         due = _prepare_stages(stages, context, needs_test_images=True)
-        with run.locked():
+        with run.lock():
             migrate_folder(run, workers)
             history.keep_current(run)
             before = run.bundle()
@@ -70,8 +70,9 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
 def tune_run(run: Run, config: Config, address: str | None, device: str | None) -> None:
     """Adds trials to a trained run, and replaces its bundle if they clearly beat it."""
     classifier, search = config.classifier, config.search
-    with run.locked(), Workers(address, config.resources, device) as workers:
-        record, bundle = run.record(), run.bundle()
+    with run.lock(), Workers(address, config.resources, device) as workers:
+        record = run.record()
+        bundle = run.bundle()
         if bundle is None or bundle.manifest.origin.recipe != record.recipe:
             raise UsageError(f"{run.folder}: is not trained yet. Repeat its 'mitoray train' first.")
         if not record.folds.groups:

@@ -62,18 +62,18 @@ class HeadStage(Stage):
                 )
 
     def run(self, inputs: Output, context: Context) -> Output:
-        cache, workers, kind = (
-            FeatureCache(context, inputs),
-            context.workers,
-            self.settings.classifier,
-        )
+        cache = FeatureCache(context, inputs)
+        workers = context.workers
+        kind = self.settings.classifier
         found = cache.extract(
             list(map(View, self.samples)),
             f"Features for {self.head}",
             halve_precision,
             self.points_um,
         )
-        classes, names, folds = np.concatenate(self.classes), self.settings.classes, self._split()
+        classes = np.concatenate(self.classes)
+        names = self.settings.classes
+        folds = self._split()
         ensembles, outputs, log_odds = [], [], []
         table = build_table(cache, found, classes == 0, folds, self.config.seed)
         for number in range(len(names)) if len(names) > 2 else [1]:

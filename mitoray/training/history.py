@@ -37,8 +37,9 @@ def _find_quality(record: Record | None, model_id: str) -> Evaluation | None:
 
 def read_status(run: Run) -> Status:
     """Returns the latest training's stages and trials, and the model that the run serves."""
-    own_record, bundle = run.record(), run.bundle()
-    record = run.pending() or own_record
+    own_record = run.record()
+    bundle = run.bundle()
+    record = run.read_pending() or own_record
     model_id = bundle.manifest.model_id if bundle else None
     is_packed = bundle is not None and bundle.manifest.origin.recipe == record.recipe
     notes = record.list_notes()
@@ -88,14 +89,16 @@ class StoredModel(Entry, frozen=True):
 
 def list_models(run: Run) -> list[StoredModel]:
     """Returns the run's models, the oldest first."""
-    record, current = run.record(), run.bundle()
+    record = run.record()
+    current = run.bundle()
     entries = {
         path.parent.name: _read_entry(path.parent) for path in run.folder.glob(f"models/*/{ENTRY}")
     }
     folders = {model: run.model_folder(model) for model in entries}
     current_id = current and current.manifest.model_id
     if current and current_id and current_id not in entries:
-        entries[current_id], folders[current_id] = _entry_of_unlisted(current), current.folder
+        entries[current_id] = _infer_entry(current)
+        folders[current_id] = current.folder
     models = []
     for model, entry in entries.items():
         manifest, own = open_bundle(folders[model]).manifest, folders[model] / RECORD
@@ -123,12 +126,13 @@ def keep_current(run: Run) -> None:
         write_atomically(folder / RECORD, record.model_dump_json())
         if run.report_path.exists():
             write_atomically(folder / REPORT, run.report_path.read_bytes())
-    write_atomically(folder / ENTRY, _entry_of_unlisted(bundle).model_dump_json())
+    write_atomically(folder / ENTRY, _infer_entry(bundle).model_dump_json())
 
 
 def install(run: Run, model: str, record: Record, report: str, command: Command) -> None:
     """Makes a model that lies among the run's models its bundle, and notes which it replaces."""
-    folder, before = run.model_folder(model), run.bundle()
+    folder = run.model_folder(model)
+    before = run.bundle()
     write_atomically(folder / RECORD, record.model_dump_json())
     write_atomically(folder / REPORT, report)
     replaced = before and before.manifest.model_id
@@ -167,6 +171,6 @@ def _read_entry(folder: Path) -> Entry:
     return Entry.model_validate_json((folder / ENTRY).read_bytes())
 
 
-def _entry_of_unlisted(bundle: Bundle) -> Entry:
+def _infer_entry(bundle: Bundle) -> Entry:
     made = datetime.fromtimestamp((bundle.folder / MANIFEST).stat().st_mtime, UTC)
     return Entry(made=made, command=None, replaced=None)

@@ -139,7 +139,8 @@ def _convert_network(context: Context, name: str) -> list[Any]:
 
 def _convert_features(context: Context, networks: dict[str, list[Any]]) -> Output:
     """Copies each training view's features into the present cache, row for row."""
-    record, output = context.record, Output()
+    record = context.record
+    output = Output()
 
     def read(kind: str, view: View, *parts: object) -> Arrays:
         sample, variation = view.sample, (view.copy, view.seed) if view.copy else None

@@ -103,7 +103,7 @@ class NetworkStage(Stage):
             self.recipe = self.make_recipe()
         if self.samples and self.recipe.batch_size < 2 * (self.config.resources.train_workers or 1):
             raise UsageError(
-                f"The {self.name}'s batch of {self.recipe.batch_size} leaves some workers fewer than"
+                f"The {self.name}'s batch of {self.recipe.batch_size} leaves a worker fewer than"
                 " two crops. Raise its batch_size, or lower resources.train_workers."
             )
 
@@ -181,7 +181,8 @@ class SegmenterStage(NetworkStage):
         return SegmenterNetwork(self.settings.narrow(self.config_type), self.settings.weights)
 
     def make_recipe(self) -> Recipe:
-        settings, steps = self.settings, choose_steps(self.settings, self.samples)
+        settings = self.settings
+        steps = choose_steps(self.settings, self.samples)
         sampling = Sampling(
             SEGMENTER_WEIGHTS,
             settings.patch_size,

@@ -144,7 +144,8 @@ def _check_classes(training: Dataset, config: Config) -> None:
 
 
 def _check_apart(training: Dataset, test: Dataset) -> None:
-    images, cases = {sample.digest for sample in training.samples}, set(training.cases)
+    images = {sample.digest for sample in training.samples}
+    cases = set(training.cases)
     for sample in test.samples:
         if sample.digest in images or sample.case in cases:
             shared = "it" if sample.digest in images else f"its case, {sample.case},"

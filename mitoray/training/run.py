@@ -102,7 +102,7 @@ class Run:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         with lock_folder(self.folder):
             if not is_remote(self.folder):
                 self._remove_drafts()
@@ -112,7 +112,7 @@ class Run:
         """Reads the record of the run's bundle or, before it has one, of its first training."""
         return read_record(self.record_path)
 
-    def pending(self) -> Record | None:
+    def read_pending(self) -> Record | None:
         """Reads the record of a later training that has not finished, if there is one."""
         return read_record(self.pending_path) if self.pending_path.exists() else None
 
@@ -128,7 +128,8 @@ class Run:
 
     def commit(self, record: Record) -> None:
         """Makes `record` the run's own. A config.yaml that was edited is first set aside."""
-        path, text = self.folder / CONFIG, format_config(record.config.model_dump(mode="json"))
+        path = self.folder / CONFIG
+        text = format_config(record.config.model_dump(mode="json"))
         stored = (
             format_config(self.read_raw_record()["config"]) if self.record_path.exists() else None
         )

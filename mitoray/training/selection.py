@@ -244,7 +244,8 @@ class ModelSelection:
         from mitoray.training.tuner import JournalledSearcher, run_tuner  # once Ray has started
 
         space = make_space(kind, self.table.layout, self.search.fixed)
-        untuned, seed = self._list_untuned(kind), self.table.seed
+        untuned = self._list_untuned(kind)
+        seed = self.table.seed
         searcher = JournalledSearcher(self.journal, kind, untuned, space, self.search, seed)
         run_tuner(Objective(self.table, self.workers.device), searcher, count, placement)
 

@@ -63,7 +63,8 @@ class Objective:
         self, kind: MemberKind, parameters: Parameters, prune_below: Sequence[float] = ()
     ) -> TrialResult:
         """Scores fold after fold, until the mean falls below that fold's `prune_below`."""
-        table, started = self.table, time.monotonic()
+        table = self.table
+        started = time.monotonic()
         logits = np.zeros(len(table.labels), np.float32)
         scores = []
         for fold in range(len(table.folds)):
@@ -77,7 +78,8 @@ class Objective:
         self, kind: MemberKind, parameters: Parameters, fold: int, logits: np.ndarray
     ) -> float:
         """Fits without a fold, writes its rows' logits into `logits`, and returns its score."""
-        model, table = self.fit(kind, parameters, fold), self.table
+        model = self.fit(kind, parameters, fold)
+        table = self.table
         if len(rows := table.folds[fold].predicted):
             features = table.select(rows, parameters).astype(np.float32)
             logits[rows] = load_scorer(kind, model, openmp_threads())(features)

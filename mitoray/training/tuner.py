@@ -45,7 +45,8 @@ class JournalledSearcher(Searcher):
         self.in_flight: dict[str, tuple[str, Parameters]] = {}
         self.advance: Callable[[], object] = lambda: None
         self.fault: Exception | None = None
-        first, algorithm = journal.find(kind, untuned), SWARMS[search.name]
+        first = journal.find(kind, untuned)
+        algorithm = SWARMS[search.name]
         self.untuned_due = first is None
         # A surrogate learns from anyone's trials. The searchers for comparison see only their own.
         known = [

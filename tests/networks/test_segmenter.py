@@ -4,7 +4,6 @@ import torch
 from timm.models._efficientnet_blocks import SqueezeExcite
 from torch.nn import functional
 
-from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import Segmenter, find_peaks
 from mitoray.io.images import Image
 from mitoray.networks.config import SegmenterConfig
@@ -27,8 +26,12 @@ def test_onnx_equals_torch_and_tiles_leave_no_seam(name):
     whole = Segmenter(open_in_torch(network, "cpu"), shape).map_logits(image)
     assert whole.shape == (23, 251)
     run = open_in_onnx_runtime(export(network, shape.patch_size[0], any_size=True)["onnx"])
-    tiled = Segmenter(run, shape, InferenceSettings(tile_px=288)).map_logits(image)
-    assert np.abs(tiled - whole).max() < 0.02 * np.ptp(whole)
+    margin = shape.margin_px
+    tile = Segmenter(run, shape).map_logits(
+        Image(image.pixels[:, 288 - margin : 576 + margin], 0.5)
+    )
+    core = tile[:, margin // 4 : -margin // 4]
+    assert np.abs(core - whole[:, 72:144]).max() < 0.02 * np.ptp(whole)
 
 
 def test_the_pyramid_max_pools_a_crop_to_1_2_and_6_bins_behind_three_gates():

@@ -213,7 +213,7 @@ def test_a_full_service_refuses_at_once_and_then_answers_many_clients_alike(clie
 def test_the_gate_refuses_overload_and_other_addresses_without_a_token():
     gate = Gate(None, max_requests=1)
     scope = {"method": "POST", "path": "/v1/detect", "headers": [], "server": ("127.0.0.1", 80)}
-    with gate.passing(scope):
+    with gate.admit(scope):
         busy = gate.refusal(scope)
         assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")
         assert gate.refusal(scope | {"method": "GET", "path": "/healthz"}) is None

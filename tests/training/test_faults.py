@@ -88,5 +88,5 @@ def test_only_the_drafts_of_a_runs_own_stages_are_swept(own_run):
     left, at_work = own_run / "features/.1.draft", own_run / "results/.2.draft"
     at_work.parent.mkdir()
     left.touch(), at_work.touch()
-    with Run(own_run).locked():
+    with Run(own_run).lock():
         assert (left.exists(), at_work.exists()) == (False, True)

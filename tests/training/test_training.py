@@ -124,7 +124,7 @@ def test_ahbatl_trains_on_fields_with_extra_patches(fields, unseen, patches, tmp
 
 
 def test_two_commands_cannot_share_a_run(own_run):
-    with Run(own_run).locked(), pytest.raises(MitorayError, match="in use"):
+    with Run(own_run).lock(), pytest.raises(MitorayError, match="in use"):
         mitoray.tune(own_run)
 
 
