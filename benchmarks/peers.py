@@ -41,7 +41,7 @@ def eager_pipeline(model: Path, every_candidate: bool = False) -> Pipeline:
     if every_candidate:
         settings = bundle.manifest.inference
         lower = min(HIGHEST_CANDIDATE_LOGIT, settings.candidate_logit)
-        changes = {"inference": settings.model_copy(update={"candidate_logit": lower})}
+        changes = {"inference": settings.with_candidate_logit(lower)}
         bundle = replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
     pipeline = Pipeline(bundle)
     for name, stored in bundle.manifest.networks:

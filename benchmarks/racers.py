@@ -18,7 +18,7 @@ from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
 from mitoray.storage import write_atomically
-from mitoray.training.config import PLAIN_ROWS, SearchSettings
+from mitoray.training.config import PLAIN_ROWS, Config
 from mitoray.training.features import FeatureTable
 from mitoray.training.run import Run
 from mitoray.training.selection import ModelSelection, SearchStage
@@ -35,7 +35,7 @@ def record(out: Path, name: object, score: float | None) -> None:
 def open_selection(folder: Path, workers: Workers) -> ModelSelection:
     context = Context(Run(folder), Run(folder).record(), workers)
     inputs = context.read_outputs(SearchStage.inputs)
-    return ModelSelection(inputs, context, ClassifierSettings(), SearchSettings())
+    return ModelSelection(inputs, context, Config())
 
 
 def ours(selection: ModelSelection, out: Path, trials: int) -> None:

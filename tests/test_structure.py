@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import mitoray
+
 ROOT = Path(__file__).parents[1]
 IMPORT_EVERYTHING = """
 import importlib, logging, os, pathlib, re, signal, sys, warnings
@@ -32,6 +34,10 @@ assert describe() == before
 @pytest.mark.slow
 def test_no_import_changes_the_host_program():
     subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], cwd=ROOT, check=True)
+
+
+def test_no_module_hides_a_verb_of_its_name():
+    assert not {path.stem for path in ROOT.glob("mitoray/*")} & set(mitoray.__all__)
 
 
 def test_one_file_holds_rays_internals():

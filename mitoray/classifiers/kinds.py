@@ -1,7 +1,6 @@
 """The kinds of classifier: their parameters and search ranges, and how to fit and load each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ from pydantic import Field
 
 from mitoray.classifiers.linear import LinearLearner, load_dbn_scorer, load_linear_scorer
 from mitoray.numerics import History
+from mitoray.search.swarm import Axis
 from mitoray.settings import Settings
 
 Kind = Literal["xgboost", "dbn"]
@@ -16,15 +16,6 @@ MemberKind = Literal[Kind, "linear"]
 Parameters = dict[str, int | float | str]
 SHARDS = 6
 """Trees are fitted several times faster with a `colsample_bytree` of at most 1 / SHARDS."""
-
-
-@dataclass(frozen=True)
-class Range:
-    """A range to search. Both ends are included, and whole ends make it one of whole numbers."""
-
-    low: float
-    high: float
-    log: bool = False
 
 
 class XGBoostParameters(Settings):
@@ -50,27 +41,27 @@ class DBNParameters(Settings):
     weight_decay: float = Field(0.05, ge=0)
 
 
-SPACES: dict[Kind, dict[str, Range]] = {
+SPACES: dict[Kind, dict[str, Axis]] = {
     "xgboost": {
-        "trees": Range(50, 250, log=True),
-        "max_depth": Range(1, 6),
-        "learning_rate": Range(0.02, 0.3, log=True),
-        "subsample": Range(0.3, 0.9),
-        "colsample_bytree": Range(0.02, 0.16, log=True),
-        "min_child_weight": Range(0.5, 20.0, log=True),
-        "reg_lambda": Range(0.5, 100.0, log=True),
+        "trees": Axis.integers(50, 250, log=True),
+        "max_depth": Axis.integers(1, 6),
+        "learning_rate": Axis(0.02, 0.3, log=True),
+        "subsample": Axis(0.3, 0.9),
+        "colsample_bytree": Axis(0.02, 0.16, log=True),
+        "min_child_weight": Axis(0.5, 20.0, log=True),
+        "reg_lambda": Axis(0.5, 100.0, log=True),
     },
     "dbn": {
-        "depth": Range(1, 3),
-        "width": Range(32, 256, log=True),
-        "taper": Range(0.25, 1.0),
-        "pretrain_rate": Range(1e-4, 3e-3, log=True),
-        "pretrain_epochs": Range(1, 4),
-        "learning_rate": Range(3e-4, 1e-2, log=True),
-        "epochs": Range(3, 16, log=True),
-        "batch_size": Range(64, 256, log=True),
-        "dropout": Range(0.0, 0.6),
-        "weight_decay": Range(1e-3, 1.0, log=True),
+        "depth": Axis.integers(1, 3),
+        "width": Axis.integers(32, 256, log=True),
+        "taper": Axis(0.25, 1.0),
+        "pretrain_rate": Axis(1e-4, 3e-3, log=True),
+        "pretrain_epochs": Axis.integers(1, 4),
+        "learning_rate": Axis(3e-4, 1e-2, log=True),
+        "epochs": Axis.integers(3, 16, log=True),
+        "batch_size": Axis.integers(64, 256, log=True),
+        "dropout": Axis(0.0, 0.6),
+        "weight_decay": Axis(1e-3, 1.0, log=True),
     },
 }
 

@@ -54,6 +54,9 @@ class InferenceSettings(BaseModel, frozen=True):
     rejected_logit: float = -2.0  # at or below this, the second stage spares the backbone,
     rejected_score: float = -6.0  # and this stands for the members' score
 
+    def with_candidate_logit(self, logit: float) -> "InferenceSettings":
+        return self.model_copy(update={"candidate_logit": logit})
+
 
 class Member(BaseModel, frozen=True):
     """A fitted classifier, which sees `columns` of the features."""

@@ -104,9 +104,8 @@ class Extractor:
     def _run_backbone(self, patches: np.ndarray, config: BackboneConfig) -> np.ndarray:
         if not len(patches):
             return np.empty((0, 0), np.float32)
-        return _run_oriented(self.open("backbone"), patches, range(config.orientations)).mean(
-            axis=0
-        )
+        features = _run_oriented(self.open("backbone"), patches, range(config.orientations))
+        return np.asarray(features.mean(axis=0))
 
 
 def find_accepted(

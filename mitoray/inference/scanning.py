@@ -130,9 +130,8 @@ class Scanner:
             logits = cells.logits["segmenter"]
             cells = cells[suppress_non_maxima(cells.points_um, logits, self.settings.spacing_um)]
         stain = np.average(stains, axis=0, weights=stain_areas) if stains else None
-        return Scan(
-            cells, thumbnail, tissue_mm2, stain, raster.mpp, _list_notes(raster, tissue_mm2)
-        )
+        notes = _list_notes(raster, tissue_mm2)
+        return Scan(cells, thumbnail, tissue_mm2, stain, raster.mpp, notes)
 
     def plan_tiles(
         self, raster: Raster, overview: Image | None = None, roi: Any = None
@@ -145,20 +144,17 @@ class Scanner:
         core_px = settings.tile_px - config.grid_px  # what rounding adds still fits in one pass
         lengths_px = np.ceil(extent_um[::-1] / config.mpp).astype(int).tolist()
         axes = (plan_spans(px, core_px, max(config.margin_px, reach_px)) for px in lengths_px)
-        stained = (
-            find_tissue(overview.pixels, settings, settings.faintest_glass) if overview else None
-        )
+        stained = np.ones((1, 1), bool)
+        if overview:
+            stained = find_tissue(overview.pixels, settings, settings.faintest_glass)
         tiles = []
         for rows, columns in itertools.product(*axes):
             read_px = (columns.start, rows.start), (columns.stop, rows.stop)
             own_px = (columns.core_start, rows.core_start), (columns.core_stop, rows.core_stop)
             read_um, core_um = np.minimum(np.array([read_px, own_px]) * config.mpp, extent_um)
-            if stained is not None:
-                (left, top), (right, bottom) = (read_um / extent_um * stained.shape[::-1]).astype(
-                    int
-                )
-                if not stained[top : bottom + 1, left : right + 1].any():
-                    continue
+            (left, top), (right, bottom) = (read_um / extent_um * stained.shape[::-1]).astype(int)
+            if not stained[top : bottom + 1, left : right + 1].any():
+                continue
             tile = _Tile(corner_um + read_um, corner_um + core_um)
             if roi is not None:
                 import shapely

@@ -67,9 +67,7 @@ def embed_lab_images(pipeline: Pipeline, samples: Sequence[Sample]) -> LabImages
     """Embeds the images' candidates. More are let through if this lab's mitoses score low."""
     extractor, threshold = pipeline.extractor, pipeline.manifest.inference.candidate_logit
     lowest = InferenceSettings().candidate_logit
-    lenient = replace(
-        extractor, settings=extractor.settings.model_copy(update={"candidate_logit": lowest})
-    )
+    lenient = replace(extractor, settings=extractor.settings.with_candidate_logit(lowest))
 
     def propose(sample: Sample) -> tuple[Cells, np.ndarray | None]:
         if not isinstance(sample, Field):
@@ -107,9 +105,8 @@ def refit(
     scaling = fit_scaling(features)
     # No member has a say on a cell that the second stage rejects.
     is_accepted = find_accepted(cells.logits, len(cells), manifest.inference)
-    inputs = np.c_[
-        before, np.ones(len(cells)), standardise(scaling, features) * is_accepted[:, None]
-    ]
+    features = standardise(scaling, features) * is_accepted[:, None]
+    inputs = np.c_[before, np.ones(len(cells)), features]
     penalties = np.r_[SLOPE_PENALTY, INTERCEPT_PENALTY, np.full(features.shape[1], penalty or 0)]
 
     def compute_loss(change: np.ndarray) -> tuple[float, np.ndarray]:
@@ -126,17 +123,15 @@ def refit(
     if penalty:
         arrays = scaling | {"weights": change[2:] / slope, "bias": np.zeros(1)}
         content = safetensors.numpy.save({k: v.astype(np.float32) for k, v in arrays.items()})
-        members.append(
-            Member(kind="linear", file=name_file("linear", content, ".safetensors"), parameters={})
-        )
-        contents[members[-1].file] = content
+        name = name_file("linear", content, ".safetensors")
+        members.append(Member(kind="linear", file=name, parameters={}))
+        contents[name] = content
     positives = count_positives([lab.samples[index] for index in images])
+    refitted = {"members": members, "slope": slope, "intercept": intercept}
     changes = {
-        "ensemble": ensemble.model_copy(
-            update={"members": members, "slope": slope, "intercept": intercept}
-        ),
+        "ensemble": ensemble.model_copy(update=refitted),
         "threshold": choose_threshold(sigmoid(before + inputs @ change), positives, lab.measure),
-        "inference": manifest.inference.model_copy(update={"candidate_logit": lab.candidate_logit}),
+        "inference": manifest.inference.with_candidate_logit(lab.candidate_logit),
     }
     return replace(pipeline.bundle, manifest=manifest.model_copy(update=changes), contents=contents)
 

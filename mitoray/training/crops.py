@@ -15,7 +15,7 @@ from mitoray.data.transforms import draw_affine, restain, vary_appearance, warp
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.candidates import find_peaks
 from mitoray.inference.scanning import Scanner
-from mitoray.io.images import Level, Pyramid, Raster
+from mitoray.io.images import Box, Level, Pyramid, Raster
 from mitoray.networks.config import STRIDE_PX, PatchSize
 
 DISC_UM, IGNORED_UM = 3.5, 6.5
@@ -113,9 +113,7 @@ class CropSampler:
     def find_false_alarms(self, scanner: Scanner, index: int, restained: bool) -> np.ndarray:
         """Returns a sample's candidates that are no mitosis, as rows of index, x, y and logit."""
         sample, raster = self.samples[index], self.rasters[index]
-        settings = scanner.settings.model_copy(
-            update={"candidate_logit": self.sampling.mining_logit}
-        )
+        settings = scanner.settings.with_candidate_logit(self.sampling.mining_logit)
         scanner = Scanner(replace(scanner.segmenter, settings=settings))
         cells = scanner.scan(_restain(raster, [self.seed, index]) if restained else raster).cells
         if isinstance(sample, Field):
@@ -146,9 +144,7 @@ class CropSampler:
         centre_um = point_um + rng.uniform(-sampling.shift_um, sampling.shift_um, 2)
         affine_um = draw_affine(rng, sampling.most_shrunk) * mpp
         reach_um = np.abs(affine_um).sum(axis=1) * side_px / 2 + 3 * raster.mpp
-        window, origin_um = raster.region(
-            np.array([centre_um - reach_um, centre_um + reach_um]), mpp
-        )
+        window, origin_um = raster.region(centre_um + np.array([-reach_um, reach_um]), mpp)
         centre_px = (centre_um - origin_um) / raster.mpp
         pixels = warp(window.pixels, centre_px, affine_um / raster.mpp, side_px)
         pixels = vary_appearance(pixels, rng, sampling.stain_jitter)
@@ -201,11 +197,10 @@ def _find_dark_nuclei(raster: Raster) -> np.ndarray:
 
 
 def _restain(raster: Raster, seed: Sequence[int]) -> Raster:
-    (level,) = raster.pyramid.levels
-    restained = Level(
-        level.size_px, lambda box: restain(level.read(box), np.random.default_rng(seed))
-    )
-    return Raster(Pyramid([restained]), raster.mpp)
+    def read(box: Box) -> np.ndarray:
+        return restain(raster.cut(box).pixels, np.random.default_rng(seed))
+
+    return Raster(Pyramid([Level(raster.size_px, read)]), raster.mpp)
 
 
 def _stack(points_um: dict[int, np.ndarray]) -> np.ndarray:

@@ -159,9 +159,8 @@ class FeaturesStage(Stage):
             return candidates + len(samples) - len(fields)
 
         classifier = self.config.classifier
-        training = min(
-            classifier.max_rows, count_rows(self.plan.examples) * (1 + classifier.copies)
-        )
+        wanted = count_rows(self.plan.examples) * (1 + classifier.copies)
+        training = min(wanted, classifier.max_rows)
         return round(ROW_BYTES * (training + count_rows(self.plan.test.samples)))
 
     def run(self, inputs: Output, context: Context) -> Output:
@@ -203,9 +202,8 @@ class FeaturesStage(Stage):
         kept: dict[object, int] = {}
         for index in order:
             if len((sample := views[index].sample).positives_um):
-                kept.setdefault(
-                    (self.plan.folds.find(sample), sample in self.plan.validation), index
-                )
+                group = self.plan.folds.find(sample), sample in self.plan.validation
+                kept.setdefault(group, index)
         sizes = [rows.get(views[index].sample, 1) for index in order]  # type: ignore[arg-type]
         count = int(np.sum(np.cumsum(sizes) <= self.config.classifier.max_rows))
         chosen = sorted({*order[:count], *kept.values()})
@@ -239,6 +237,14 @@ class Fold:
     @property
     def predicted(self) -> np.ndarray:
         return np.concatenate([rows for _, rows in self.images])
+
+    @property
+    def positives(self) -> int:
+        return count_positives([sample for sample, _ in self.images])
+
+    def keep(self, is_wanted: Callable[[Sample], bool]) -> "Fold":
+        """Returns the fold with only some of its images to score."""
+        return replace(self, images=[image for image in self.images if is_wanted(image[0])])
 
 
 @dataclass(frozen=True)
@@ -281,10 +287,8 @@ class FeatureTable:
             return Ranking(outcomes).average_precision()
         rows = fold.predicted
         labels = self.labels[rows]
-        sample = fold.images[0][0]
-        return Ranking(
-            [Outcome(sample, points_um[rows], scores[rows], labels - 1, labels.sum())]
-        ).auc()
+        pooled = Outcome(fold.images[0][0], points_um[rows], scores[rows], labels - 1, labels.sum())
+        return Ranking([pooled]).auc()
 
 
 def build_table(
@@ -323,19 +327,14 @@ def load_table(cache: FeatureCache, plan: Plan) -> FeatureTable:
     views = plan.list_views()
     chosen = cache.inputs.details.get("views", range(len(views)))
     found = cache.extract([views[index] for index in chosen], "Features", halve_precision)
-    labels = np.concatenate(
-        [label_candidates(own.view.sample, own.cells.points_um) for own in found]
-    )
+    labels = np.concatenate([label_candidates(f.view.sample, f.cells.points_um) for f in found])
     _require_both_classes(labels)
     table = build_table(cache, found, labels, plan.folds, plan.config.seed)
     for fold in table.folds:
         _require_both_classes(labels[fold.fitted])
     if not plan.training.fields:
         return table
-    folds = [
-        replace(fold, images=[image for image in fold.images if isinstance(image[0], Field)])
-        for fold in table.folds
-    ]
+    folds = [fold.keep(lambda sample: isinstance(sample, Field)) for fold in table.folds]
     return replace(table, folds=folds, is_detection=True)
 
 

@@ -83,25 +83,22 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         _run_stages(_prepare_stages(stages, context), context)
         history.keep_current(run)
         inputs = context.read_outputs(stage.name for stage in stages)
-        selection = ModelSelection(inputs, context, classifier, search)
+        selection = ModelSelection(inputs, context, config)
         record.journal = selection.table.key
 
         request = compute_key(classifier.name, search.model_dump())
         if record.tuning is None or record.tuning.request != request:
             more = 0 if search.name == "none" else search.trials
-            done = {
-                k: len(selection.journal.list_finished(k, search.label)) for k in classifier.kinds
-            }
-            record.tuning = Tuning(request=request, targets={k: n + more for k, n in done.items()})
+            list_finished = selection.journal.list_finished
+            targets = {k: len(list_finished(k, search.label)) + more for k in classifier.kinds}
+            record.tuning = Tuning(request=request, targets=targets)
             run.commit(record)
         selection.run_trials({kind: record.tuning.targets[kind] for kind in classifier.kinds})
         record.tuning = None
 
         best = selection.choose(own_trials_only=False)
         current = selection.recover_blend(bundle.manifest.ensemble)
-        scores = (
-            f"the search reached {best.score:.4f} against its {current.score:.4f} on the same folds"
-        )
+        scores = f"the search reached {best.score:.4f} against its {current.score:.4f}"
         if best.beats(current):
             log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
             bundle = _pack(context, Output.merge([inputs, selection.fit(best)]))
@@ -198,17 +195,15 @@ def _assess_held_out(context: Context, bundle: Bundle) -> Assessment | None:
     if not (samples := context.record.test.samples):
         return None
     pipeline = Pipeline(bundle := bundle.in_memory())
-    networks = Output(
-        manifest={"networks": bundle.manifest.networks.model_dump()}, files=bundle.contents
-    )
+    networks = {"networks": bundle.manifest.networks.model_dump()}
     # The table's lower threshold serves every model of the run, even once the images have gone.
-    cache = FeatureCache(context, Output.merge([networks, context.read_outputs(["features"])]))
+    inputs = Output(manifest=networks, files=bundle.contents), context.read_outputs(["features"])
+    cache = FeatureCache(context, Output.merge(inputs))
 
     def predict(found: Extracted) -> Prediction:
-        sample = found.view.sample
-        cells = (
-            pipeline.select_candidates(found.cells) if isinstance(sample, Field) else found.cells
-        )
+        sample, cells = found.view.sample, found.cells
+        if isinstance(sample, Field):
+            cells = pipeline.select_candidates(cells)
         return sample, pipeline.score(cells)
 
     predictions = cache.extract(list(map(View, samples)), "Scoring held-out images", predict)
@@ -220,9 +215,7 @@ def _report_replacement(before: Bundle, earlier: Record, later: Record) -> None:
     if earlier.quality and later.quality and earlier.test.identity == later.test.identity:
         name = later.quality.headlines[0]
         old, new = (getattr(record.quality, name) or 0 for record in (earlier, later))
-        comparison = (
-            f" On the held-out images, its {name} was {old:.3f} and the new one has {new:.3f}."
-        )
+        comparison = f" On the held-out images, {name} went from {old:.3f} to {new:.3f}."
     log.info(
         f"The run's earlier model, {before.manifest.model_id}, is kept.{comparison}"
         " 'mitoray rollback' returns to it."

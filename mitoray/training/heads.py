@@ -30,9 +30,9 @@ class HeadStage(Stage):
         self.head = head
         self.settings = settings = plan.config.heads[head]
         kind = settings.classifier
-        self.parameters = (
-            LINEAR if kind == "linear" else plan.config.classifier.untuned(kind) | PLAIN_ROWS
-        )
+        self.parameters = LINEAR
+        if kind != "linear":
+            self.parameters = plan.config.classifier.untuned(kind) | PLAIN_ROWS
         numbers = {normalise_label(name): number for number, name in enumerate(settings.classes)}
         self.samples: list[Sample] = []
         self.points_um: list[np.ndarray] = []
@@ -45,9 +45,7 @@ class HeadStage(Stage):
                 self.classes.append(own[own >= 0])
 
     def describe(self) -> object:
-        data = [
-            (s.key, s.case, c.tolist()) for s, c in zip(self.samples, self.classes, strict=True)
-        ]
+        data = [(s.key, s.case, [cell.label for cell in s.cells]) for s in self.samples]
         points = [own.tolist() for own in self.points_um]
         settings = self.settings.model_dump(), self.parameters, self.config.search.folds
         return settings, data, points, self.config.seed
@@ -65,12 +63,8 @@ class HeadStage(Stage):
         cache = FeatureCache(context, inputs)
         workers = context.workers
         kind = self.settings.classifier
-        found = cache.extract(
-            list(map(View, self.samples)),
-            f"Features for {self.head}",
-            halve_precision,
-            self.points_um,
-        )
+        views = list(map(View, self.samples))
+        found = cache.extract(views, f"Features for {self.head}", halve_precision, self.points_um)
         classes = np.concatenate(self.classes)
         names = self.settings.classes
         folds = self._split()
@@ -81,9 +75,8 @@ class HeadStage(Stage):
             trial = partial(Objective(table, workers.device).run_trial, kind, self.parameters)
             logits = workers.call(f"Scoring {names[number]}", trial).logits
             slope, intercept = fit_calibration(logits, table.labels)
-            members, output = Blend(table, [ScoredMember(kind, self.parameters, logits)]).fit(
-                workers
-            )
+            blend = Blend(table, [ScoredMember(kind, self.parameters, logits)])
+            members, output = blend.fit(workers)
             ensembles.append(Ensemble(members=members, slope=slope, intercept=intercept))
             outputs.append(Output(files=output.files))
             log_odds.append(slope * logits + intercept)
@@ -95,9 +88,8 @@ class HeadStage(Stage):
 
     def _split(self) -> Folds:
         """Deals the cases by their rarest class. There are no folds if a class would be lost."""
-        counts = np.array(
-            [np.bincount(c, minlength=len(self.settings.classes)) for c in self.classes]
-        )
+        class_count = len(self.settings.classes)
+        counts = np.array([np.bincount(own, minlength=class_count) for own in self.classes])
         cases = [sample.case for sample in self.samples]
         rarest = counts[:, counts.sum(axis=0).argmin()].tolist()
         groups = deal_folds(cases, rarest, self.config.search.folds, self.config.seed)

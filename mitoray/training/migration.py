@@ -44,13 +44,10 @@ class _CacheGoneError(Exception):
 def migrate_record(old: dict[str, Any], folder: Path) -> Record:
     """Converts a run's record, and gives it the curves and the figures of the run's bundle."""
     positive = old["positive"]
-    data = {
-        part: {
-            "samples": [_convert_sample(s, positive[0]) for s in old[part]],
-            "positive": positive,
-        }
-        for part in ("training", "test")
-    }
+    data = {}
+    for part in "training", "test":
+        samples = [_convert_sample(sample, positive[0]) for sample in old[part]]
+        data[part] = {"samples": samples, "positive": positive}
     keys = {name: old[f"{name}_key"] for name in NETWORKS if old[f"{name}_key"]}
     study = old["study"] or ""
     keys |= {"features": compute_key(study), "search": compute_key(study)}
@@ -64,9 +61,8 @@ def migrate_record(old: dict[str, Any], folder: Path) -> Record:
     if manifest.get("format_version") != 3 or manifest["origin"]["study"] != study:
         return record
     record.recipe = manifest["origin"]["recipe"]
-    files = [
-        name for part in NETWORKS if manifest[part] for name in manifest[part]["files"].values()
-    ]
+    parts = filter(None, map(manifest.get, NETWORKS))
+    files = [name for part in parts for name in part["files"].values()]
     files += [member["file"] for member in manifest["members"]]
     stored = folder / "models" / compute_key(files, manifest["decision"])[:12]
     curves = json.loads(read_if_present(stored / "curves.json") or "{}")
@@ -99,24 +95,18 @@ def _compute_sample_key(old: dict[str, Any]) -> str:
 
 def migrate_folder(run: Run, workers: Workers) -> None:
     """Converts a finished run's networks, features and trials. The run must be locked."""
-    if (bundle := run.bundle()) is None or run.read_raw_record()[
-        "format_version"
-    ] == FORMAT_VERSION:
+    bundle = run.bundle()
+    if bundle is None or run.read_raw_record()["format_version"] == FORMAT_VERSION:
         return
     context = Context(run, record := run.record(), workers)
     if record.recipe == bundle.manifest.origin.recipe:
         with suppress(FileNotFoundError, _CacheGoneError):
-            networks = {
-                name: _convert_network(context, name)
-                for name in NETWORKS
-                if name in record.stage_keys
-            }
-            output = _convert_features(context, networks)
+            names = [name for name in NETWORKS if name in record.stage_keys]
+            output = _convert_features(context, {n: _convert_network(context, n) for n in names})
             output.manifest["references"] = [r.model_dump() for r in bundle.manifest.references[1:]]
             output.write(context.folder("features"))
-            table = load_table(
-                FeatureCache(context, context.read_outputs([*networks, "features"])), record
-            )
+            cache = FeatureCache(context, context.read_outputs([*names, "features"]))
+            table = load_table(cache, record)
             for path in run.journal_folder(record.journal).glob("trial-*"):
                 link_or_copy(path, run.journal_folder(table.key) / path.name)
             record.journal = table.key

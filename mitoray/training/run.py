@@ -130,13 +130,13 @@ class Run:
         """Makes `record` the run's own. A config.yaml that was edited is first set aside."""
         path = self.folder / CONFIG
         text = format_config(record.config.model_dump(mode="json"))
-        stored = (
-            format_config(self.read_raw_record()["config"]) if self.record_path.exists() else None
-        )
+        stored = ""
+        if self.record_path.exists():
+            stored = format_config(self.read_raw_record()["config"])
         write_atomically(self.record_path, record.model_dump_json())
         if path.exists() and stored == text:
             return
-        if path.exists() and (content := read_whole(path)) != (stored or "").encode():
+        if path.exists() and (content := read_whole(path)) != stored.encode():
             kept = self.folder / f"config-edited-{digest_bytes(content)[:6]}.yaml"
             write_atomically(kept, content)
             log.warning(f"{path}: had been edited. That version is kept as {kept.name}.")

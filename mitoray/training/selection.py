@@ -1,13 +1,11 @@
 """The search stage: it runs trials, chooses a blend of them, and sets the model's thresholds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from mitoray.classifiers.kinds import ClassifierSettings, Kind, MemberKind, Parameters
-from mitoray.data.samples import count_positives
+from mitoray.classifiers.kinds import Kind, MemberKind, Parameters
 from mitoray.errors import MitorayError
 from mitoray.evaluation.metrics import choose_threshold
 from mitoray.inference.bundle import Ensemble
@@ -17,7 +15,7 @@ from mitoray.inference.pipeline import add_networks
 from mitoray.numerics import logit, sigmoid
 from mitoray.progress import log
 from mitoray.search.trials import UNTUNED, Trial
-from mitoray.training.config import PLAIN_ROWS, SearchSettings
+from mitoray.training.config import PLAIN_ROWS, Config
 from mitoray.training.ensembles import (
     LINEAR,
     Blend,
@@ -35,7 +33,7 @@ IN_FLIGHT_SHARE = 0.25
 
 TRIALS_PER_AVERAGED = 4
 SECOND_STAGE_WEIGHT = 2.0
-WEIGHT_FACTORS = (0.7, 0.5, 0.35, 1.4)
+WEIGHT_FACTORS = (1, 0.7, 0.5, 0.35, 1.4)
 """What the segmenter's weight may be multiplied by."""
 
 SKIPPED_SHARE = 0.1
@@ -56,32 +54,24 @@ class SearchStage(Stage):
         return settings, self.plan.training.identity, self.plan.folds.groups
 
     def run(self, inputs: Output, context: Context) -> Output:
-        classifier, search = self.config.classifier, self.config.search
-        selection = ModelSelection(inputs, context, classifier, search)
+        selection = ModelSelection(inputs, context, self.config)
         context.record.journal = selection.table.key
         context.run.note_progress(context.record)
-        is_tunable = search.name != "none" and self.plan.folds.groups
-        selection.run_trials(
-            dict.fromkeys(classifier.kinds, search.trials - 1 if is_tunable else 0)
-        )
+        is_tunable = self.config.search.name != "none" and self.plan.folds.groups
+        target = self.config.search.trials - 1 if is_tunable else 0
+        selection.run_trials(dict.fromkeys(self.config.classifier.kinds, target))
         return selection.fit(selection.choose(own_trials_only=True))
 
 
 class ModelSelection:
     """A run's feature table and its journal: it searches them, and makes a model of the best."""
 
-    def __init__(
-        self,
-        inputs: Output,
-        context: Context,
-        classifier: ClassifierSettings,
-        search: SearchSettings,
-    ) -> None:
+    def __init__(self, inputs: Output, context: Context, config: Config) -> None:
         self.inputs = inputs
         self.plan = context.record
         self.workers = context.workers
-        self.classifier = classifier
-        self.search = search
+        self.classifier = config.classifier
+        self.search = config.search
         self.table = load_table(FeatureCache(context, inputs), self.plan)
         self.settings = inputs.make_extractor("cpu").settings
         self.journal = Journal(context.run.journal_folder(self.table.key))
@@ -102,7 +92,6 @@ class ModelSelection:
 
     def choose(self, own_trials_only: bool) -> Blend:
         """Blends the best trials: of all, or of those that the search's settings call for."""
-        search = self.search
         untuned, best, has_rivals = [], [], False
         for kind in self.classifier.kinds:
             first = self.journal.find(kind, self._list_untuned(kind))
@@ -111,24 +100,26 @@ class ModelSelection:
                     f"The untuned {kind} trial failed, as {self.journal.folder} records."
                     f" Check classifier.{kind} in the configuration, and repeat the command."
                 )
-            rivals = [
-                trial
-                for trial in self.journal.list_finished(
-                    kind, search.label if own_trials_only else None
-                )
-                if trial is not first
-                and all(trial.parameters.get(k) == first.parameters.get(k) for k in search.fixed)
-            ][: search.trials - 1 if own_trials_only else None]
+            rivals = self._list_rivals(first, own_trials_only)
             has_rivals |= bool(rivals)
             untuned.append([self._load_member(kind, first.parameters)])
-            chosen = pick_best([first, *rivals], search.averaged)
+            chosen = pick_best([first, *rivals], self.search.averaged)
             best.append([self._load_member(kind, trial.parameters) for trial in chosen])
         plain = choose_blend(self.table, untuned)
         if not has_rivals:
             return plain
-        linear = None if "linear_share" in search.fixed else self._linear_logits
+        linear = None if "linear_share" in self.search.fixed else self._linear_logits
         tuned = choose_blend(self.table, best, linear)
         return tuned if tuned.score > plain.score else plain
+
+    def _list_rivals(self, untuned: Trial, own_trials_only: bool) -> list[Trial]:
+        """Returns the other trials of a classifier that keep to the fixed settings."""
+        search = self.search
+        fixed = {(key, value) for key, value in untuned.parameters.items() if key in search.fixed}
+        searcher = search.label if own_trials_only else None
+        trials = self.journal.list_finished(untuned.classifier, searcher)
+        rivals = [t for t in trials if t is not untuned and fixed <= set(t.parameters.items())]
+        return rivals[: search.trials - 1] if own_trials_only else rivals
 
     def recover_blend(self, ensemble: Ensemble) -> Blend:
         """Returns the blend that an ensemble of this run was made from."""
@@ -142,13 +133,11 @@ class ModelSelection:
         scores = add_networks(blend.scores, table.cells.logits, weights, settings)
         slope, intercept, threshold = self._calibrate(scores)
         members, output = blend.fit(self.workers)
-        ensemble = Ensemble(
-            members=members, network_weights=weights, slope=slope, intercept=intercept
-        )
-        output.manifest = {"ensemble": ensemble.model_dump(), "threshold": threshold}
-        output.manifest["origin"] = {
-            "search_score": blend.score if self.plan.folds.groups else None
-        }
+        manifest = output.manifest
+        manifest["ensemble"] = {"members": members, "network_weights": weights}
+        manifest["ensemble"] |= {"slope": slope, "intercept": intercept}
+        manifest["threshold"] = threshold
+        manifest["origin"] = {"search_score": blend.score if self.plan.folds.groups else None}
 
         # A reference holds such cells as detection embeds, or its own kind would look unfamiliar.
         is_embedded = find_accepted(table.cells.logits, len(scores), settings)
@@ -158,47 +147,36 @@ class ModelSelection:
             candidate_logit = self._raise_candidate_logit(is_called)
             is_embedded &= peaks > candidate_logit
             own_slope, own_intercept, own_threshold = self._calibrate(peaks)
-            output.manifest["inference"] = {"candidate_logit": candidate_logit}
-            output.manifest["segmenter_threshold"] = (
-                logit(own_threshold) - own_intercept
-            ) / own_slope
+            manifest["inference"] = {"candidate_logit": candidate_logit}
+            manifest["segmenter_threshold"] = (logit(own_threshold) - own_intercept) / own_slope
         rows = np.flatnonzero(is_embedded | table.labels)
         rows = rows[:: -(-len(rows) // ROWS_IN_A_REFERENCE)]
         reference = fit_reference(table.stains, table.cells.features[rows].astype(np.float32))
         others = self.inputs.manifest.get("references", [])
-        output.manifest["references"] = [reference.model_dump(), *others]
+        manifest["references"] = [reference.model_dump(), *others]
         return output
 
     @cached_property
     def _validation_folds(self) -> list[Fold]:
         """The folds' images that no network has seen, in the folds where they hold a positive."""
-        folds = (
-            replace(
-                fold, images=[image for image in fold.images if image[0] in self.plan.validation]
-            )
-            for fold in self.table.folds
-        )
-        return [fold for fold in folds if count_positives([sample for sample, _ in fold.images])]
+        folds = (fold.keep(self.plan.validation.__contains__) for fold in self.table.folds)
+        return [fold for fold in folds if fold.positives]
 
     @cached_property
     def _calibration_images(self) -> Fold:
         """The validation images or, if there are none, all that the folds score."""
-        images = [image for fold in self.table.folds for image in fold.images]
-        unseen = [image for image in images if image[0] in self.plan.validation]
-        return Fold(np.empty(0), unseen or images)
+        scored = Fold(np.empty(0), [image for fold in self.table.folds for image in fold.images])
+        unseen = scored.keep(self.plan.validation.__contains__)
+        return unseen if unseen.images else scored
 
     def _calibrate(self, scores: np.ndarray) -> tuple[float, float, float]:
         """Returns the slope and intercept that make probabilities of scores, and a threshold."""
         fold = self._calibration_images
         scores = scores[fold.predicted]
         slope, intercept = fit_calibration(scores, self.table.labels[fold.predicted])
-        positives = count_positives([sample for sample, _ in fold.images])
         measure = "f1" if self.table.is_detection else "balanced_accuracy"
-        return (
-            slope,
-            intercept,
-            choose_threshold(sigmoid(slope * scores + intercept), positives, measure),
-        )
+        threshold = choose_threshold(sigmoid(slope * scores + intercept), fold.positives, measure)
+        return slope, intercept, threshold
 
     def _choose_network_weights(self, blend: Blend) -> dict[str, float]:
         """Weighs the networks' logits. The segmenter's changes for a clear gain in validation."""
@@ -215,14 +193,9 @@ class ModelSelection:
             scores = add_networks(blend.scores, logits, {"segmenter": weight}, self.settings)
             return np.array([self.table.score_fold(scores, f) for f in self._validation_folds])
 
-        best = max(
-            (factor * untuned for factor in WEIGHT_FACTORS), key=lambda w: score_folds(w).mean()
-        )
-        return {
-            "segmenter": best
-            if is_clear_gain(score_folds(best) - score_folds(untuned))
-            else untuned
-        }
+        scores = {factor: score_folds(factor * untuned) for factor in WEIGHT_FACTORS}
+        best = max(scores, key=lambda factor: scores[factor].mean())
+        return {"segmenter": untuned * (best if is_clear_gain(scores[best] - scores[1]) else 1)}
 
     def _raise_candidate_logit(self, is_called: np.ndarray) -> float:
         """Returns a threshold that spares the backbone the candidates that are rarely called."""
@@ -232,9 +205,8 @@ class ModelSelection:
             return self.settings.candidate_logit
         has_patches = bool(self.plan.training.patches)
         highest = HIGHEST_RAISED_LOGIT_WITH_PATCHES if has_patches else HIGHEST_RAISED_LOGIT
-        return float(
-            np.clip(np.quantile(called, SKIPPED_SHARE), self.settings.candidate_logit, highest)
-        )
+        lowest = self.settings.candidate_logit
+        return float(np.clip(np.quantile(called, SKIPPED_SHARE), lowest, highest))
 
     def _list_untuned(self, kind: Kind) -> Parameters:
         return self.classifier.untuned(kind) | PLAIN_ROWS

@@ -44,9 +44,8 @@ class Output(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> "Output":
         values = json.loads(read_whole(folder / STAGE_OUTPUT))
-        return cls(
-            **values | {"files": {name: read_whole(folder / name) for name in values["files"]}}
-        )
+        values["files"] = {name: read_whole(folder / name) for name in values["files"]}
+        return cls(**values)
 
     def write(self, folder: Path) -> None:
         """Stores the output. Its list of files comes last, and marks the stage as done."""

@@ -48,7 +48,9 @@ CHECKPOINT_EVERY = 100
 AVERAGE_EVERY = 10
 """The result is the mean of the weights over the second half of training, at such steps."""
 
-VALIDATION_BATCHES = 4
+VALIDATION_STEPS = range(4)
+"""The steps whose batches, drawn from the validation samples, give the validation loss."""
+
 OPTIMISERS: dict[str, Any] = {
     "adamax": torch.optim.Adamax,
     "adamw": partial(torch.optim.AdamW, weight_decay=0.02, fused=True),
@@ -109,15 +111,11 @@ class _Trainer:
         if task.validation and self.rank == 0:
             sampler = CropSampler(task.validation, rasters[count:], recipe.sampling, task.seed)
             rows = range(recipe.batch_size)
-            self.validation_batches = [
-                sampler.draw_batch(n, rows) for n in range(VALIDATION_BATCHES)
-            ]
+            self.validation_batches = [sampler.draw_batch(n, rows) for n in VALIDATION_STEPS]
 
         self.network = recipe.network.to(task.device).to(memory_format=torch.channels_last)
         self.bfloat16 = task.device == "cpu" and gains_from_bfloat16(self.network)
-        self.optimiser = OPTIMISERS[recipe.optimiser](
-            self.network.parameters(), recipe.learning_rate
-        )
+        self.optimiser = OPTIMISERS[recipe.optimiser](self.network.parameters())
         self.scaler = torch.amp.GradScaler("cuda", enabled=task.device == "cuda")
         # On a GPU the default average divides in place, which fails on BatchNorm's counters.
         self.average = AveragedModel(self.network, avg_fn=get_swa_avg_fn(), use_buffers=True)
@@ -220,9 +218,8 @@ class _Trainer:
             assert isinstance(self.network, SegmenterNetwork)
             run = open_in_torch(self.network, task.device)
             scanner = Scanner(Segmenter(run, self.network.config, device=task.device))
-        own = show_progress(
-            "Mining false alarms", items=range(self.rank, len(task.samples), self.size)
-        )
+        indices = range(self.rank, len(task.samples), self.size)
+        own = show_progress("Mining false alarms", items=indices)
         found = [self.sampler.find_false_alarms(scanner, index, restained) for index in own]
         shares = [found] * self.size
         if self.size > 1:

@@ -30,11 +30,7 @@ from mitoray.training.features import FeatureTable
 
 def make_space(kind: Kind, layout: FeatureLayout, fixed: Sequence[str] = ()) -> dict[str, Axis]:
     """Returns what trials vary: a classifier's parameters, its columns and its rows' weights."""
-    axes = {
-        name: (Axis.integers if isinstance(span.low, int) else Axis)(span.low, span.high, span.log)
-        for name, span in SPACES[kind].items()
-    }
-    axes |= {"positive_weight": Axis(0.3, 4.0, log=True), "case_balance": Axis(0.0, 1.0)}
+    axes = SPACES[kind] | {"positive_weight": Axis(0.3, 4, log=True), "case_balance": Axis(0, 1)}
     for name, cached in (("layer", layout.layers), ("pool_um", layout.pools_um)):
         if len(cached) > 1:
             axes[name] = Axis.choice([ALL, *cached])

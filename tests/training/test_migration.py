@@ -48,7 +48,7 @@ def test_tune_goes_on_from_its_features_and_trials_without_its_images(released, 
     assert not list(run.glob("config-edited-*"))
     context = Context(Run(run), record := Run(run).record(), Workers(None))
     inputs = context.read_outputs(SearchStage.inputs)
-    selection = ModelSelection(inputs, context, record.config.classifier, record.config.search)
+    selection = ModelSelection(inputs, context, record.config)
     stored = selection.journal.trials[0]
     old_scores = [
         selection.table.score_fold(selection.journal.read_logits(stored), fold)

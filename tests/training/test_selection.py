@@ -12,7 +12,7 @@ from mitoray.cluster.workers import Workers
 from mitoray.inference.bundle import open_bundle
 from mitoray.networks.config import ALL, FeatureLayout, select_columns
 from mitoray.search.trials import Trial
-from mitoray.training.config import PLAIN_ROWS, SearchSettings
+from mitoray.training.config import PLAIN_ROWS, Config, SearchSettings
 from mitoray.training.ensembles import Blend, ScoredMember, choose_blend
 from mitoray.training.run import Run
 from mitoray.training.selection import ModelSelection, SearchStage, pick_best
@@ -27,7 +27,7 @@ UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
 def select(run):
     context = Context(Run(run), Run(run).record(), Workers(None))
     inputs = context.read_outputs(SearchStage.inputs)
-    return ModelSelection(inputs, context, ClassifierSettings(), SearchSettings())
+    return ModelSelection(inputs, context, Config())
 
 
 @pytest.fixture(scope="module")
