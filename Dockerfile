@@ -1,6 +1,6 @@
 # mitoray with its libraries and the presets' weights, for cluster.yaml and rayjob.yaml.
 # torch and XGBoost bring their own CUDA libraries, so a node needs only NVIDIA's driver.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-trixie
 
 # Ray's launcher needs ssh and rsync, and KubeRay's health checks wget.
 RUN apt-get update \

@@ -1,13 +1,15 @@
-PYTHON ?= python3
+PYTHON ?= $(if $(shell command -v python3.14),python3.14,python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Two test processes share the cores, so idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: install demo test quick gpu-test lint
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mitoray needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 14) and "mitoray needs Python 3.14: make PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/mitoray demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(PYTEST) --dist loadfile
 
 quick: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -m "not ray and not slow" --numprocesses 2
+	$(PYTEST) -q -m "not ray and not slow"
 
 # Downloads nothing: it runs in .venv if there is one, and else in the Python at hand.
 gpu-test:

@@ -1,4 +1,4 @@
-# For nodes that have only Ray and Python 3.11 or later: each installs mitoray with its libraries.
+# For nodes that have only Ray and Python 3.14: each installs mitoray with its libraries.
 # Submit from the root of a clone.
 working_dir: .
 excludes: ["/*", "!.", "!/jobs", "!/mitoray", "!/pyproject.toml", "!/README.md"]

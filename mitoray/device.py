@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from mitoray.errors import MitorayError, UsageError
 from mitoray.progress import log
@@ -129,8 +128,6 @@ def _has_driver() -> bool:
     return True
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 MOST_THREADS, MOST_THREADS_WITH_GPU = 6, 16
 """Each holds a tile in memory. On a CPU, the networks' own threads fill any further cores."""
 
@@ -147,11 +144,11 @@ def thread_count(device: str) -> int:
     return min(MOST_THREADS if device == "cpu" else MOST_THREADS_WITH_GPU, cpu_count())
 
 
-def split_chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+def split_chunks[Item](items: Sequence[Item], size: int) -> list[list[Item]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def map_in_threads(
+def map_in_threads[Item, Result](
     job: Callable[[Item], Result], items: Sequence[Item], device: str = "cpu"
 ) -> Generator[Result, None, None]:
     """Yields `job` of each item, in order. Closing it drops the work that has not begun."""

@@ -2,7 +2,7 @@
 
 import difflib
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -22,12 +22,9 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
     )
 
-    def narrow(self, kind: type["S"]) -> "S":
+    def narrow[S: Settings](self, kind: type[S]) -> S:
         """Returns those of the settings that a base class has."""
         return kind(**self.model_dump(include=set(kind.model_fields)))
-
-
-S = TypeVar("S", bound=Settings)
 
 
 def parse_yaml(text: str, source: object) -> Any:
@@ -46,7 +43,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {str(key).lower(): value for key, value in values.items()}
 
 
-def validate(kind: type[S], values: dict[str, Any], source: object) -> S:
+def validate[S: Settings](kind: type[S], values: dict[str, Any], source: object) -> S:
     """Builds settings of `kind`, or raises a `UsageError` that names `source` and the key."""
     try:
         return kind.model_validate(values)

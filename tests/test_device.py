@@ -96,7 +96,7 @@ def test_a_gpus_networks_meet_one_thread_each_and_few_shapes(run, monkeypatch):
     monkeypatch.setattr(SegmenterNetwork, "forward", segment)
     monkeypatch.setattr(BackboneNetwork, "forward", lambda n, p: batches.add(len(p)) or embed(n, p))
     pipeline = Pipeline(edit_bundle(run, {"inference.tile_px": 272}), "cpu:0").open()
-    tissue = np.tile(draw_field(np.random.default_rng(0), 512, 4)[0], (1, 4, 1))
+    tissue = np.tile(draw_field(np.random.default_rng(0), 512, 12)[0], (1, 4, 1))
     for rows in 100, 300, 500:
         pixels = np.full_like(tissue, 245)
         pixels[:rows] = tissue[:rows]

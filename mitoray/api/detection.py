@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from mitoray.cluster.placement import require_lasting
 from mitoray.cluster.workers import Workers
@@ -46,13 +45,12 @@ from mitoray.storage import (
     write_atomically,
 )
 
-Result = TypeVar("Result")
 LARGE_BYTES = 2**24
 """A larger file is taken for a slide: it is worth a worker, and all of that worker's cores."""
 
 
 @dataclass
-class Batch(Generic[Result]):
+class Batch[Result]:
     """A result for each input that worked, and the error of each that did not."""
 
     results: dict[Path, Result] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from operator import call
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mitoray.cluster.connection import is_ray_running, start_embedded_ray
 from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement, Resources
@@ -21,9 +21,6 @@ from mitoray.device import (
 from mitoray.errors import UsageError
 from mitoray.progress import log, show_progress
 from mitoray.storage import CheckpointStore
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Workers(ExitStack):
@@ -112,7 +109,7 @@ class Workers(ExitStack):
     def place(self, jobs: int, useful: int, most_cpus: int = 4) -> Placement:
         return self.capacity().place(self.resources, self.device, jobs, useful, most_cpus)
 
-    def map(
+    def map[Item, Result](
         self,
         label: str,
         job: Callable[[Item], Result],
@@ -133,7 +130,7 @@ class Workers(ExitStack):
             results = _map_here(job, items, self.device, threaded=worth > 1)
         return iter(show_progress(label, len(items), self.enter_context(closing(results))))
 
-    def call(self, label: str, job: Callable[[], Result]) -> Result:
+    def call[Result](self, label: str, job: Callable[[], Result]) -> Result:
         """Runs one long job, on a whole GPU if there is one."""
         if not self.on_ray:
             return job()

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 import timm
@@ -17,8 +16,6 @@ from torch import nn
 
 from mitoray.errors import MitorayError
 from mitoray.storage import as_path, is_remote
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 @contextmanager
@@ -73,7 +70,7 @@ def _cache_outside_hub(name: str) -> str | None:
     return None
 
 
-def build_with_weights(
+def build_with_weights[Network: nn.Module](
     build: Callable[..., Network], name: str, weights: str, section: str
 ) -> Network:
     """Calls a timm builder for `weights`: `pretrained`, `random` or the path or URI of a file."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -33,7 +32,6 @@ FEW_ROWS = 20.0
 """Added to the size of every case, so that balancing does not blow up the smallest."""
 
 Arrays = dict[str, np.ndarray]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class FeatureCache:
         sources = extractor.networks.model_dump(), extractor.settings.model_dump()
         self.key = compute_key(FeaturesStage.version, sources)
 
-    def extract(
+    def extract[Result](
         self,
         views: Sequence[View],
         label: str,
