@@ -47,6 +47,7 @@ class Summary(BaseModel, frozen=True):
     images: int
     fields: int
     patches: int
+    unlabelled: int
     cases: int
     mitoses: int
     lookalikes: int
@@ -76,7 +77,7 @@ def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = 
     Raises:
         MitorayError: An image or an annotation cannot be used.
     """
-    dataset = read_folders(data, mpp, decode=draw is None)
+    dataset = read_folders(data, mpp, decode=draw is None, for_training=True)
     if draw is not None:
         _draw(dataset.samples, reach_path(draw))
     cases: dict[str, list[int]] = {case: [] for case in dataset.cases}
@@ -87,6 +88,7 @@ def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = 
         images=len(dataset.samples),
         fields=len(dataset.fields),
         patches=len(dataset.patches),
+        unlabelled=len(dataset.tissue),
         cases=len(cases),
         mitoses=count_positives(dataset.samples),
         lookalikes=sum(len(sample.negatives_um) for sample in dataset.samples),

@@ -1,7 +1,7 @@
 """Reads data folders into samples, and finds every fault in them before any training starts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ from mitoray.data.samples import (
     LabelledCell,
     Patch,
     Sample,
+    Tissue,
     digest_image,
     name_own_case,
 )
@@ -32,6 +33,8 @@ from mitoray.storage import Paths, as_paths, reach_path
 
 SIZE_SLACK_PX = 2  # converters state sizes that are a pixel off
 UNCLASSIFIED = "unclassified"
+LEAST_TISSUE_UM = 100
+"""A smaller image without marks is more likely a patch whose class was not understood."""
 
 
 @dataclass(frozen=True)
@@ -143,16 +146,24 @@ def _check_fit(annotation: Annotation, cells: list[Mark], image: Path, raster: R
 
 
 def read_dataset(
-    folders: Sequence[Folder], mpp: float | None = None, decode: bool = True
+    folders: Sequence[Folder],
+    mpp: float | None = None,
+    decode: bool = True,
+    for_training: bool = False,
 ) -> Dataset:
-    """Reads folders, with `mpp` in place of their own. Without `decode`, pixels go unchecked."""
+    """Reads folders, with `mpp` in place of their own. Without `decode`, pixels go unchecked.
+
+    In data `for_training`, a folder that holds nothing but large images is unlabelled tissue.
+    """
     if not folders:
         raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
     check_shared_mpp(folders, mpp)
     readers = [_FolderReader(folder, mpp, decode) for folder in folders]
+    plain = [reader for reader in readers if for_training and reader.holds_plain_tissue()]
+    labelled = [reader for reader in readers if reader not in plain] or readers
     # A folder whose positive labels the caller lists is settled; the others must agree.
-    unsettled = [r for f, r in zip(folders, readers, strict=True) if f.positive is None]
-    first = (unsettled or readers)[0]
+    unsettled = [reader for reader in labelled if not reader.is_settled]
+    first = (unsettled or labelled)[0]
     for reader in unsettled:
         if reader.positive != first.positive:
             raise UsageError(
@@ -160,8 +171,8 @@ def read_dataset(
                 f" those of {first.root} ({', '.join(first.positive)}). List the folders under"
                 " 'data' in a --config file, with 'positive' and 'negative' where they differ."
             )
-    samples = _drop_copies([sample for reader in readers for sample in reader.samples()])
-    return Dataset(tuple(samples), first.positive)
+    read = (r.read_labelled() if r in labelled else r.read_tissue() for r in readers)
+    return Dataset(tuple(_drop_copies(list(chain.from_iterable(read)))), first.positive)
 
 
 def check_shared_mpp(folders: Sequence[Folder], mpp: float | None) -> None:
@@ -211,6 +222,7 @@ class _FolderReader:
         if self.mpp is not None:
             check_mpp(self.mpp, root)
         self.decode = decode
+        self.is_settled = folder.positive is not None
         self.vocabulary = Vocabulary(settings.positive, settings.negative)
         if self.vocabulary.contradictions:
             raise UsageError(
@@ -219,15 +231,32 @@ class _FolderReader:
             )
         self.positive = canonicalise_labels(self.vocabulary.positive)
 
-    def samples(self) -> Iterator[Sample]:
-        images, annotations = self.folder.images, {}
-        if self._holds_patches():
+    def holds_plain_tissue(self) -> bool:
+        """Tells whether it has only images, none of them a patch, and no file that could mark."""
+        folder = self.folder
+        others = set(folder.files) - set(folder.images)
+        if self.settings.format or self._holds_patches() or not all(map(is_settings_file, others)):
+            return False
+
+        def is_large(path: Path) -> bool:
+            with open_raster(path, self.mpp) as raster:
+                return max(raster.size_px) * raster.mpp >= LEAST_TISSUE_UM
+
+        return all(map(is_large, folder.images))
+
+    def read_tissue(self) -> Iterator[Sample]:
+        log.info(f"{self.root}: has no annotations, so it serves as unlabelled tissue.")
+        return self._read_images(Tissue, {i: Annotation(i, ()) for i in self.folder.images})
+
+    def read_labelled(self) -> Iterator[Sample]:
+        images = self.folder.images
+        annotations: Mapping[Path, Annotation | None] = dict.fromkeys(images)
+        if holds_patches := self._holds_patches():
             labels: dict[str | None, Path] = {subfolders(i, self.root)[0]: i.parent for i in images}
         else:
             found = self.folder.annotations().items()
-            annotations = {image: settle_labels(one, self.vocabulary) for image, one in found}
-            labels = {mark.label: a.source for a in annotations.values() for mark in a.marks}
-            images = list(annotations)
+            annotations = own = {image: settle_labels(one, self.vocabulary) for image, one in found}
+            labels = {mark.label: a.source for a in own.values() for mark in a.marks}
         for label, source in labels.items():
             if not self.vocabulary.knows(label):
                 listed = ", ".join(sorted(f"'{label}'" for label in labels if label is not None))
@@ -235,8 +264,14 @@ class _FolderReader:
                     f"{source}: the label '{label}' is unknown (found: {listed}). Class those cells"
                     " as mitosis or look-alike, or list it as positive or negative in dataset.yaml."
                 )
-        read = map_in_threads(lambda path: list(self._samples(path, annotations.get(path))), images)
-        yield from chain.from_iterable(show_progress("Checking images", len(images), read))
+        return self._read_images(Patch if holds_patches else Field, annotations)
+
+    def _read_images(
+        self, kind: type[Sample], annotations: Mapping[Path, Annotation | None]
+    ) -> Iterator[Sample]:
+        images = list(annotations)
+        read = map_in_threads(lambda path: list(self._read(kind, path, annotations[path])), images)
+        return chain.from_iterable(show_progress("Checking images", len(images), read))
 
     def _holds_patches(self) -> bool:
         folders = [subfolders(image, self.root) for image in self.folder.images]
@@ -244,11 +279,13 @@ class _FolderReader:
             return False
         return any(self.vocabulary.knows(parts[0]) for parts in folders)
 
-    def _samples(self, path: Path, annotation: Annotation | None) -> Iterator[Sample]:
+    def _read(
+        self, kind: type[Sample], path: Path, annotation: Annotation | None
+    ) -> Iterator[Sample]:
         folders = subfolders(path, self.root)
         with open_raster(path, self.mpp) as raster:
             if annotation:
-                complete = bool(self.settings.complete)
+                complete = kind is Tissue or bool(self.settings.complete)
                 parts = split_into_fields(annotation, raster, path, self.vocabulary, complete)
             else:
                 check_patch_size(raster.bounds_um[1], path)
@@ -259,7 +296,7 @@ class _FolderReader:
                 if self.decode:
                     raster.cut((left, top, right, bottom))
                 digest = digest_image(path, part.region)
-                yield (Field if annotation else Patch)(
+                yield kind(
                     path=path,
                     digest=digest,
                     case=self._case(path, folders, digest),
@@ -282,6 +319,8 @@ class _FolderReader:
         return case
 
 
-def read_folders(data: Paths, mpp: float | None, decode: bool = True) -> Dataset:
+def read_folders(
+    data: Paths, mpp: float | None, decode: bool = True, for_training: bool = False
+) -> Dataset:
     """Reads folders that have no settings but their own."""
-    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp, decode)
+    return read_dataset([Folder(path=path) for path in as_paths(data)], mpp, decode, for_training)

@@ -1,4 +1,4 @@
-"""Labelled fields and patches, and data sets of them."""
+"""Labelled fields and patches, unlabelled tissue, and data sets of them."""
 
 import dataclasses
 from collections import Counter
@@ -34,8 +34,8 @@ class LabelledCell:
 
 
 @dataclass(frozen=True, eq=False)
-class _LabelledImage:
-    """What fields and patches share. With a `region`, it is a part of a slide."""
+class _SampleImage:
+    """What all samples share. With a `region`, it is a part of a slide."""
 
     path: StoredPath
     digest: str
@@ -90,20 +90,27 @@ class _LabelledImage:
 
 
 @dataclass(frozen=True, eq=False)
-class Field(_LabelledImage):
+class Field(_SampleImage):
     """An image in which every positive cell is marked, so that all else is background."""
 
     kind: Literal["field"] = "field"
 
 
 @dataclass(frozen=True, eq=False)
-class Patch(_LabelledImage):
+class Patch(_SampleImage):
     """An image of one labelled cell, in its centre. Nothing is known of the cells around it."""
 
     kind: Literal["patch"] = "patch"
 
 
-Sample = Annotated[Field | Patch, Discriminator("kind")]
+@dataclass(frozen=True, eq=False)
+class Tissue(_SampleImage):
+    """An image without marks. Nearly all of its cells are no mitoses, but a few may be."""
+
+    kind: Literal["tissue"] = "tissue"
+
+
+Sample = Annotated[Field | Patch | Tissue, Discriminator("kind")]
 
 
 @dataclass(frozen=True)
@@ -122,9 +129,23 @@ class Dataset:
         return [sample for sample in self.samples if isinstance(sample, Patch)]
 
     @property
+    def tissue(self) -> list[Tissue]:
+        return [sample for sample in self.samples if isinstance(sample, Tissue)]
+
+    @property
     def scored(self) -> Sequence[Sample]:
-        """What a model is judged on: the fields, or the patches when there are no fields."""
-        return self.fields or self.patches
+        """What a model is judged on: the fields, or all else when there are no fields."""
+        return self.fields or self.samples
+
+    @property
+    def trains_detector(self) -> bool:
+        """Whether there is background to learn from. Patches alone train a model for patches."""
+        return bool(self.fields or self.tissue)
+
+    @property
+    def has_truth(self) -> bool:
+        """Whether a model can be scored on it. Tissue leaves that open, unless there are fields."""
+        return bool(self.fields or not self.tissue)
 
     @property
     def cases(self) -> list[str]:

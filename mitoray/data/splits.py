@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from mitoray.data.samples import Field, Sample
+from mitoray.data.samples import Patch, Sample
 
 Unit = Literal["case", "image"]
 
@@ -41,7 +41,7 @@ def split(samples: Sequence[Sample], most: int, seed: int, unit: Unit | None = N
     with_negatives = {
         name
         for name, sample in zip(names, samples, strict=True)
-        if isinstance(sample, Field) or len(sample.negatives_um)
+        if not isinstance(sample, Patch) or len(sample.negatives_um)
     }
     for count in range(most, 1, -1):
         groups = deal_folds(names, positives, count, seed)

@@ -26,13 +26,13 @@ def restain(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0)
 MAX_ZOOM = 1.2
 
 
-def draw_affine(rng: np.random.Generator, most_shrunk: float = MAX_ZOOM) -> np.ndarray:
+def draw_affine(rng: np.random.Generator, most_enlarged: float, most_shrunk: float) -> np.ndarray:
     """Draws a 2 x 2 matrix that rotates, zooms a little, and mirrors half the time."""
     angle = rng.uniform(0, 2 * np.pi)
     cos = np.cos(angle)
     sin = np.sin(angle)
-    mirror = rng.choice((-1, 1))
-    zoom = np.exp(rng.uniform(-np.log(MAX_ZOOM), np.log(most_shrunk)))
+    mirror = 1 if rng.random() < 0.5 else -1
+    zoom = np.exp(rng.uniform(-np.log(most_enlarged), np.log(most_shrunk)))
     return zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
 
 
@@ -56,6 +56,31 @@ def vary_appearance(
     if rng.random() < 0.25:
         pixels = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(0.3, 0.8))
     return restain(pixels, rng, strength)
+
+
+def vary_scanner(pixels: np.ndarray, mpp: float, rng: np.random.Generator) -> np.ndarray:
+    """Returns the pixels as another scanner might give them: coarser, sharpened, compressed."""
+    size = pixels.shape[1::-1]
+    scale = min(1, mpp / rng.uniform(0.35, 0.55)) if rng.random() < 0.35 else 1
+    pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+    if rng.random() < 0.3:
+        amount = rng.uniform(0.2, 1.2)
+        blurred = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(0.7, 1.5))
+        pixels = cv2.addWeighted(pixels, 1 + amount, blurred, -amount, 0)
+    if rng.random() < 0.4:
+        quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 96))]
+        pixels = cv2.imdecode(cv2.imencode(".jpg", pixels, quality)[1], cv2.IMREAD_COLOR)
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC)
+
+
+def match_colour(pixels: np.ndarray, other: np.ndarray, strength: float) -> np.ndarray:
+    """Moves the pixels' mean optical density toward that of `other`, in hue and in darkness."""
+    density = cv2.LUT(pixels, DENSITY)
+    own, wanted = (np.add(cv2.mean(d)[:3], 0.1) for d in (density, cv2.LUT(other, DENSITY)))
+    change = np.log(wanted / own)
+    darkening = change.mean()
+    factors = np.exp(strength * (change - darkening + np.clip(darkening, -0.4, 0.4)))
+    return cv2.convertScaleAbs(cv2.exp(cv2.transform(density, np.diag(-factors))), None, 256, -1)
 
 
 def orient(pixels: np.ndarray, orientation: int) -> np.ndarray:

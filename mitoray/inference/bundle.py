@@ -15,7 +15,7 @@ from mitoray.networks.config import (
     Columns,
     FileName,
     StoredBackbone,
-    StoredSecondStage,
+    StoredReferee,
     StoredSegmenter,
 )
 from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path, write_atomically
@@ -28,7 +28,7 @@ class Networks(BaseModel, frozen=True):
     """A model's networks. One that was trained on patches alone has no segmenter."""
 
     segmenter: StoredSegmenter | None = None
-    referee: StoredSecondStage | None = None
+    referee: StoredReferee | None = None
     backbone: StoredBackbone | None = None
 
     @property
@@ -50,9 +50,9 @@ class InferenceSettings(BaseModel, frozen=True):
     candidate_logit: float = -9.0  # the segmenter's peaks above this are the candidates
     spacing_um: float = 6.0  # the least distance between two candidates
     centre_reach_um: float = 4.0  # how far from a patch's centre its segmenter logit is sought
-    second_stage_cells: int = 4  # the side of the central square that the second stage averages
-    rejected_logit: float = -2.0  # at or below this, the second stage spares the backbone,
-    rejected_score: float = -6.0  # and this stands for the members' score
+    rejected_logit: float = -2.0  # a cell that gets no more is shown in no further orientation
+    referee_cells: int = 4  # the side of the central square that a referee averages
+    rejected_score: float = -6.0  # stands for the members' score where a referee has rejected
 
     def with_candidate_logit(self, logit: float) -> "InferenceSettings":
         return self.model_copy(update={"candidate_logit": logit})

@@ -103,10 +103,14 @@ class Segmenter:
     def score_centres(self, patches: Sequence[Image]) -> np.ndarray:
         """Returns the highest logit on the cell in the middle of each patch."""
         logits = self.run(np.stack([patch.centre(*self.config.patch_size) for patch in patches]))
-        middle = logits.shape[1] // 2
         reach = max(1, round(self.settings.centre_reach_um / self.config.cell_um))
-        centre = slice(middle - reach, middle + reach)
-        return np.asarray(logits[:, centre, centre].max(axis=(1, 2)))
+        return read_centres(logits, reach)
+
+
+def read_centres(maps: np.ndarray, reach: int) -> np.ndarray:
+    """Returns the highest logit within `reach` cells of the middle of each map."""
+    centre = slice(maps.shape[1] // 2 - reach, maps.shape[1] // 2 + reach)
+    return np.asarray(maps[:, centre, centre].max(axis=(1, 2)))
 
 
 def find_peaks(

@@ -11,7 +11,7 @@ from mitoray.inference.bundle import InferenceSettings, Networks
 from mitoray.inference.candidates import Cells, Segmenter
 from mitoray.inference.scanning import Scanner
 from mitoray.io.images import Image
-from mitoray.networks.config import BackboneConfig, PatchSize, SecondStageConfig
+from mitoray.networks.config import PatchSize
 from mitoray.networks.engines import Runner, open_network
 
 BATCH_PIXELS = 32 * 64 * 64
@@ -60,67 +60,62 @@ class Extractor:
         return Cells(points_um, patches=patches)
 
     def embed(self, cells: Cells, skip_rejected: bool = False) -> Cells:
-        """Trades the cells' patches for features, and for the second stage's logits.
+        """Trades the cells' patches for features, and for the later networks' logits.
 
-        With `skip_rejected`, those that the second stage rejects get zeros, which scoring ignores.
+        With `skip_rejected`, those that a referee rejects get zeros, which scoring ignores.
         """
         logits = dict(cells.logits)
-        if second := self.networks.referee:
-            patches = cells.patches[second.config.patch_size]
-            logits["referee"] = self._run_second_stage(patches, second.config)
-        embedded = replace(cells, logits=logits, patches={})
+        if referee := self.networks.referee:
+            patches = cells.patches[referee.config.patch_size]
+            ways = referee.config.orientations
+            logits["referee"] = self._run_hopeful(self._run_referee, patches, ways)[:, -1]
         if not (backbone := self.networks.backbone):  # in training, before there is one
-            return embedded
+            return replace(cells, logits=logits, patches={})
+        config = backbone.config
         wanted = find_accepted(logits, len(cells), self.settings) | (not skip_rejected)
-        patches = cells.patches[backbone.config.patch_size]
-        computed = self._run_backbone(patches[wanted], backbone.config)
-        features = np.zeros((len(cells), computed.shape[1]), np.float32)
-        features[wanted] = computed
-        return replace(embedded, features=features)
+        patches = cells.patches[config.patch_size][wanted]
+        if config.logit:
+            outputs = self._run_hopeful(self.open("backbone"), patches, config.orientations)
+            outputs, logits["backbone"] = outputs[:, :-1], outputs[:, -1]
+        else:
+            outputs = _average(self.open("backbone"), patches, range(config.orientations))
+        features = np.zeros((len(cells), outputs.shape[1]), np.float32)
+        features[wanted] = outputs
+        return replace(cells, logits=logits, patches={}, features=features)
 
     @property
     def _patch_sizes(self) -> list[PatchSize]:
         later = self.networks.referee, self.networks.backbone
         return list(dict.fromkeys(network.config.patch_size for network in later if network))
 
-    def _run_second_stage(self, patches: np.ndarray, config: SecondStageConfig) -> np.ndarray:
-        """Returns a logit for each patch. One that its first orientation rejects gets no other."""
-        side = self.settings.second_stage_cells
+    def _run_referee(self, patches: np.ndarray) -> np.ndarray:
+        maps, side = self.open("referee")(patches), self.settings.referee_cells
+        core = slice((maps.shape[1] - side) // 2, (maps.shape[1] + side) // 2)
+        return np.asarray(maps[:, core, core].mean(axis=(1, 2))[:, None])
 
-        def score(batch: np.ndarray) -> np.ndarray:
-            maps = self.open("referee")(batch)
-            core = slice((maps.shape[1] - side) // 2, (maps.shape[1] + side) // 2)
-            return np.asarray(maps[:, core, core].mean(axis=(1, 2)))
-
-        if not len(patches):
-            return np.empty(0, np.float32)
-        logits = _run_oriented(score, patches, range(1))[0]
-        hopeful = logits > self.settings.rejected_logit
-        if hopeful.any() and config.orientations > 1:
-            others = _run_oriented(score, patches[hopeful], range(1, config.orientations))
-            logits[hopeful] = np.mean([logits[hopeful], *others], axis=0)
-        return logits
-
-    def _run_backbone(self, patches: np.ndarray, config: BackboneConfig) -> np.ndarray:
-        if not len(patches):
-            return np.empty((0, 0), np.float32)
-        features = _run_oriented(self.open("backbone"), patches, range(config.orientations))
-        return np.asarray(features.mean(axis=0))
+    def _run_hopeful(self, run: Runner, patches: np.ndarray, orientations: int) -> np.ndarray:
+        """Averages outputs that end in a logit. A rejected patch gets only one orientation."""
+        outputs = _average(run, patches, range(1))
+        hopeful = outputs[:, -1] > self.settings.rejected_logit
+        if hopeful.any() and orientations > 1:
+            others = _average(run, patches[hopeful], range(1, orientations))
+            outputs[hopeful] = (outputs[hopeful] + (orientations - 1) * others) / orientations
+        return outputs
 
 
 def find_accepted(
     logits: Mapping[str, np.ndarray], count: int, settings: InferenceSettings
 ) -> np.ndarray:
-    """Returns a mask of the cells that the second stage lets through: all, if there is none."""
+    """Returns a mask of the cells that the referee lets through: all, if there is none."""
     return logits.get("referee", np.full(count, np.inf)) > settings.rejected_logit
 
 
-def _run_oriented(run: Runner, patches: np.ndarray, orientations: range) -> np.ndarray:
-    """Runs patches in batches, and returns the outputs in shape (orientations, patches, ...)."""
+def _average(run: Runner, patches: np.ndarray, orientations: range) -> np.ndarray:
+    """Runs patches in batches, and returns each one's mean output over the orientations."""
     step = max(1, BATCH_PIXELS // patches.shape[1] ** 2 // len(orientations))
     parts = []
     for start in range(0, len(patches), step):
         batch = patches[start : start + step]
         outputs = run(np.concatenate([orient(batch, way) for way in orientations]))
-        parts.append(outputs.reshape(len(orientations), len(batch), *outputs.shape[1:]))
-    return np.concatenate(parts, axis=1)
+        parts.append(outputs.reshape(len(orientations), len(batch), -1).mean(axis=0))
+    return np.concatenate(parts) if parts else np.empty((0, 1), np.float32)

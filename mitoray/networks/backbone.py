@@ -46,22 +46,44 @@ class BackboneNetwork(nn.Module):
         self.neck = _neck(maps[-1].shape[1]) if self.config.neck else None
         self.channels = tuple(level.shape[1] for level in maps)
         self.width = sum(self.channels) * len(shares) + NECK_CHANNELS * self.config.neck
+        self.classifier = nn.Linear(self.width, 1) if self.config.logit else None
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Maps uint8 (n, side, side, 3) to features (n, width)."""
+        """Maps uint8 (n, side, side, 3) to features (n, width), and any logit after them."""
+        features = self.pool_features(pixels)
+        if self.classifier is None:
+            return features
+        return torch.cat([features, self.classifier(features)], dim=1)
+
+    def pool_features(self, pixels: torch.Tensor) -> torch.Tensor:
         maps = self._maps(pixels)
         features = [pool(level) for pool, level in zip(self.pools, maps, strict=True)]
         if self.neck is not None:
             features.append(self.neck(maps[-1]).mean(dim=(2, 3)))
         return torch.cat(features, dim=1)
 
-    def add_linear_layer(self, dropout: float) -> nn.Module:
-        """Returns a classifier with one logit, through which this network can be trained."""
-        return nn.Sequential(self, nn.Dropout(dropout), nn.Linear(self.width, 1))
-
     def _maps(self, pixels: torch.Tensor) -> list[torch.Tensor]:
         maps = list(self.body(self.normalise(pixels)))
         return [level.permute(0, 3, 1, 2) for level in maps] if self.channels_last else maps
+
+
+class BackboneClassifier(nn.Module):
+    """The linear layers through which a backbone is trained. Only its own logit outlasts that.
+
+    The first logit is for a mitosis, and `further` ones are for the classes of heads.
+    """
+
+    def __init__(self, backbone: BackboneNetwork, dropout: float, further: int = 0) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.dropout = nn.Dropout(dropout)
+        self.layers = nn.ModuleList([backbone.classifier or nn.Linear(backbone.width, 1)])
+        if further:
+            self.layers.append(nn.Linear(backbone.width, further))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        features = self.dropout(self.backbone.pool_features(pixels))
+        return torch.cat([layer(features) for layer in self.layers], dim=1)
 
 
 class CentrePool(nn.Module):

@@ -47,7 +47,6 @@ Steps = Annotated[NonNegativeInt | Literal["auto"], WrapValidator(_check_steps)]
 
 class SegmenterConfig(Settings):
     crop_um: ClassVar[int] = 32
-    section: ClassVar[str] = "segmenter"
 
     name: Literal["lean", "unet", "pspnet"] = "lean"
     encoder: str = Field("mobilenetv3_large_100.ra_in1k", pattern=r"^[\w.]+$")
@@ -74,37 +73,30 @@ class SegmenterConfig(Settings):
         return -(-round(self.crop_um / self.mpp) // self.grid_px) * self.grid_px, self.mpp
 
 
-class SecondStageConfig(SegmenterConfig):
-    """A segmenter that classifies each candidate from close up. Users know it as the referee."""
+class RefereeConfig(SegmenterConfig):
+    """A segmenter that judges each candidate from close up. Only models of mitoray 0.3 have one."""
 
     crop_um: ClassVar[int] = 16
-    section: ClassVar[str] = "referee"
 
-    name: Literal["lean"] = "lean"
-    encoder: str = Field("resnet18.a1_in1k", pattern=r"^[\w.]+$")
-    mpp: float = Field(0.25, ge=0.2, le=1.1)
     orientations: Literal[1, 2, 4, 8] = 2
 
 
-class TrainingSettings(SegmenterConfig):
-    """What the segmenter and the second stage share. `steps: auto` follows the data's size."""
+class SegmenterSettings(SegmenterConfig):
+    """`steps: auto` follows the data's size."""
 
     weights: str = "pretrained"
     steps: Steps = "auto"
     batch_size: int | None = Field(None, ge=2)
     learning_rate: float = Field(2e-3, gt=0)
     stain_jitter: float = Field(1.0, ge=0, le=2)
+    mine_at: tuple[float, ...] = (0.3, 0.6)
+    candidates_per_mitosis: float = Field(8, ge=1)
+    validation_share: float = Field(0.2, ge=0, le=0.5)
 
     @property
     def crops_per_step(self) -> int:
         """The batch size. PSPNet's crops have twice the area, so it takes half as many."""
         return self.batch_size or (16 if self.name == "pspnet" else 32)
-
-
-class SegmenterSettings(TrainingSettings):
-    mine_at: tuple[float, ...] = (0.3, 0.6)
-    candidates_per_mitosis: float = Field(8, ge=1)
-    validation_share: float = Field(0.2, ge=0, le=0.5)
 
     @field_validator("steps")
     @classmethod
@@ -114,13 +106,7 @@ class SegmenterSettings(TrainingSettings):
         return steps
 
 
-class SecondStageSettings(SecondStageConfig, TrainingSettings):
-    """With no steps there is no second stage."""
-
-    steps: Steps = 0
-
-
-class BackboneConfig(Settings):
+class _BackboneShape(Settings):
     name: str = "resnet50.a1_in1k"
     arguments: dict[str, Any] = {}
     layers: tuple[int, ...] | None = Field(None, min_length=1)
@@ -135,12 +121,21 @@ class BackboneConfig(Settings):
         return self.patch_px, self.mpp
 
 
-class BackboneSettings(BackboneConfig):
+class BackboneConfig(_BackboneShape):
+    """With `logit`, the features are followed by the network's own logit for a mitosis."""
+
+    logit: bool = False
+
+
+class BackboneSettings(_BackboneShape):
     weights: str = "pretrained"
 
 
 class FinetuneSettings(Settings):
+    """`epochs` fine-tune as the papers do, for the features alone. `steps` also train a logit."""
+
     epochs: int = Field(0, ge=0)
+    steps: Steps = 0
     optimiser: Literal["adamax", "adamw"] = "adamax"
     learning_rate: float = Field(2e-3, gt=0)
     batch_size: int = Field(32, ge=2)
@@ -161,8 +156,8 @@ class StoredSegmenter(StoredNetwork, frozen=True):
     config: SegmenterConfig
 
 
-class StoredSecondStage(StoredNetwork, frozen=True):
-    config: SecondStageConfig
+class StoredReferee(StoredNetwork, frozen=True):
+    config: RefereeConfig
 
 
 class StoredBackbone(StoredNetwork, frozen=True):

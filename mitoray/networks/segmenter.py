@@ -44,13 +44,13 @@ class LocalSqueezeExcite(nn.Module):
         return scaled
 
 
-def build_encoder(name: str, weights: str, shallow: bool, section: str) -> TimmUniversalEncoder:
+def build_encoder(name: str, weights: str, shallow: bool) -> TimmUniversalEncoder:
     """Builds a timm encoder that ends at stride 16, and does not depend on the tile's size.
 
     `shallow` stops at the first stage of that stride, which halves MobileNetV3's time.
     """
     build = partial(TimmUniversalEncoder, name, depth=4)
-    encoder = build_with_weights(build, name, weights, section)
+    encoder = build_with_weights(build, name, weights, "segmenter")
     model = encoder.model
     if stages := getattr(model, "_stage_out_idx", None):
         # The EfficientNet family runs its later stages even when no output needs them.
@@ -195,7 +195,7 @@ class SegmenterNetwork(nn.Module):
     def __init__(self, config: SegmenterConfig, weights: str = "random") -> None:
         super().__init__()
         self.config = config
-        self.encoder = build_encoder(config.encoder, weights, config.name == "lean", config.section)
+        self.encoder = build_encoder(config.encoder, weights, config.name == "lean")
         expected = self.encoder.model.pretrained_cfg
         self.normalise = Normalise(expected["mean"], expected["std"])
         self.decoder = DECODERS[config.name](self.encoder.map_channels, config.channels)

@@ -15,7 +15,6 @@ from mitoray.networks.config import (
     ALL,
     BackboneSettings,
     FinetuneSettings,
-    SecondStageSettings,
     SegmenterSettings,
 )
 from mitoray.search.ahba import AHBA, PaperAHBA
@@ -82,7 +81,6 @@ Values = dict[str, Any]
 PRESETS: dict[str, Values] = {
     "default": {},
     "thorough": {
-        "referee": {"orientations": 4},
         "backbone": {"orientations": 4},
         "classifier": {"name": "ensemble"},
         "search": {"trials": 40},
@@ -109,8 +107,11 @@ FOR_PATCHES: Values = {
 }
 """Defaults of a run on patches alone. It has few cells to judge, so each can cost more."""
 
-FOR_FIELDS_WITH_PATCHES: Values = {"referee": {"steps": "auto"}}
-"""Only a network that trains on the extra patches can make much of them."""
+FOR_MIXED_DATA: Values = {
+    "backbone": {"name": "resnet18.a1_in1k", "pool_um": [8.0, 16.0], "orientations": 4},
+    "finetune": {"steps": "auto", "optimiser": "adamw", "learning_rate": 1e-3, "stain_jitter": 1.0},
+}
+"""Defaults of a detector with patches or tissue. Only a network can make much of those."""
 
 
 class HeadSettings(Settings):
@@ -135,7 +136,6 @@ class Config(Settings):
     seed: int = Field(0, ge=0, lt=2**31)
     holdout: float = Field(0.2, ge=0, le=0.5)
     segmenter: SegmenterSettings = SegmenterSettings()
-    referee: SecondStageSettings = SecondStageSettings()
     backbone: BackboneSettings = BackboneSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     classifier: ClassifierSettings = ClassifierSettings()
@@ -149,11 +149,6 @@ class Config(Settings):
             raise ValueError(f"search.fixed names '{unknown[0]}', not one of {', '.join(SEARCHED)}")
         return self
 
-    @model_validator(mode="after")
-    def _check_neck(self) -> Self:
-        if self.backbone.neck and not self.finetune.epochs:
-            raise ValueError("backbone.neck starts untrained, so it needs finetune.epochs above 0")
-        return self
 
 
 def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
@@ -180,9 +175,7 @@ def read_config_file(path: Path) -> Values:
             values[key] = [
                 _locate(entry, path.parent) for entry in list_folder_entries(values[key])
             ]
-    validate(
-        Config, merge_settings({"finetune": {"epochs": 1}}, values), path
-    )  # a preset may fine-tune
+    validate(Config, values, path)
     return values
 
 
@@ -219,3 +212,12 @@ def resolve(values: Values, defaults: Values | None = None) -> Config:
         raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")
     layers = merge_settings(defaults or {}, PRESETS[preset], values)
     return validate(Config, layers, "Configuration")
+
+
+def check_finetuning(config: Config) -> None:
+    """Refuses settings that contradict each other once every default is in."""
+    finetune = config.finetune
+    if config.backbone.neck and not (finetune.epochs or finetune.steps):
+        raise UsageError("backbone.neck starts untrained. Set finetune.epochs above 0.")
+    if finetune.epochs and finetune.steps:
+        raise UsageError("finetune.epochs and finetune.steps are both set. Make one of them 0.")

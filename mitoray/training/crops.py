@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,12 +10,19 @@ import cv2
 import numpy as np
 import shapely
 
-from mitoray.data.samples import Field, LabelledCell, Patch, Sample, count_positives
-from mitoray.data.transforms import draw_affine, restain, vary_appearance, warp
-from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
+from mitoray.data.samples import Field, LabelledCell, Patch, Sample
+from mitoray.data.transforms import (
+    MAX_ZOOM,
+    draw_affine,
+    match_colour,
+    vary_appearance,
+    vary_scanner,
+    warp,
+)
+from mitoray.geometry import MATCH_RADIUS_UM, distances, nearest_distance
 from mitoray.inference.candidates import find_peaks
-from mitoray.inference.scanning import Scanner
-from mitoray.io.images import Box, Level, Pyramid, Raster
+from mitoray.io.images import Raster
+from mitoray.io.marks import normalise_label
 from mitoray.networks.config import STRIDE_PX, PatchSize
 
 DISC_UM, IGNORED_UM = 3.5, 6.5
@@ -30,6 +37,12 @@ NEIGHBOURS_UM = 9.0, 24.0
 They are the only look-alikes in the colours of a set of positive patches.
 """
 
+NEIGHBOUR_MARGIN_UM = 4.0
+"""A neighbour nearer to its patch's edge is no whole cell."""
+
+SEAM_UM = 2.5
+"""The width over which a pasted cell fades into its new background."""
+
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Pixels, targets, and a mask of the targets that are known."""
 
@@ -38,11 +51,27 @@ Centres = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
+class Mixing:
+    """Hides where a crop comes from, when most mitoses are patches and most other cells are not.
+
+    A network would else tell them apart by their scanner, or by the mirrored edge that only a
+    patch's neighbours have nearby. So `cut_share` of all crops get such an edge, `recoloured_share`
+    get another image's colour, and `pasted_share` its tissue too, beyond a radius in `kept_um`.
+    """
+
+    cut_share: float = 0.9
+    recoloured_share: float = 0.8
+    pasted_share: float = 0.5
+    kept_um: tuple[float, float] = (6.5, 11.0)
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How one network's crops are drawn.
 
     `weights` are relative, by source of centres; a source that the data lacks drops out. A `dense`
-    network has a target for each cell of its map, and another has one for the crop's centre.
+    network has a target for each cell of its map. Another has one for the crop's centre, and one
+    more for each class of its `heads`.
     """
 
     weights: Mapping[str, float]
@@ -50,30 +79,17 @@ class Sampling:
     shift_um: float
     most_shrunk: float
     stain_jitter: float
-    mined_per_mitosis: float
-    mining_logit: float = -3.0
+    most_enlarged: float = MAX_ZOOM
     dense: bool = True
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a torch network, whose outputs are logits, is trained on crops.
-
-    False alarms are mined before each step in `mine_at`. A second round at one step sees restained
-    images.
-    """
-
-    network: Any
-    sampling: Sampling
-    steps: int
-    batch_size: int
-    learning_rate: float
-    optimiser: str
-    mine_at: Sequence[int]
+    heads: Sequence[Sequence[str]] = ()
+    mixing: Mixing | None = None
 
 
 class CropSampler:
-    """Draws batches from cached images. A crop depends only on the seed, its step and its row."""
+    """Draws batches from cached images. A crop depends only on the seed, its step and its row.
+
+    `mined` holds the sources that mining adds or replaces. Nothing is known of its "suspects".
+    """
 
     def __init__(
         self, samples: Sequence[Sample], rasters: Sequence[Raster], sampling: Sampling, seed: int
@@ -85,81 +101,167 @@ class CropSampler:
         self.mined: Centres = {}
         fields = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Field)}
         patches = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Patch)}
+        large = [i for i in range(len(samples)) if i not in patches]
         self.fixed: Centres = {
             "mitoses": _stack({i: field.positives_um for i, field in fields.items()}),
             "look-alikes": _stack({i: field.negatives_um for i, field in fields.items()}),
-            "dark nuclei": _stack({i: _find_dark_nuclei(rasters[i]) for i in fields}),
-            "anywhere": _stack({i: self._scatter_points(i) for i in fields}),
+            "dark nuclei": _stack({i: _find_dark_nuclei(rasters[i], 0.03) for i in large}),
+            "anywhere": _stack({i: self._scatter_points(i) for i in large}),
             "positive patches": _stack({i: patch.positives_um for i, patch in patches.items()}),
             "negative patches": _stack({i: patch.negatives_um for i, patch in patches.items()}),
+            "neighbours": _stack({i: self._find_neighbours(i) for i in patches if sampling.mixing}),
         }
         side_px = sampling.size[0]
-        cells = (np.arange(side_px // STRIDE_PX) + 0.5) * STRIDE_PX - side_px / 2
-        self._cells_px = np.stack(np.meshgrid(cells, cells), axis=-1).reshape(-1, 2)
+        self._cells_px = _make_grid(side_px, STRIDE_PX).reshape(-1, 2)
+        self._pixels_px = _make_grid(side_px, 1).astype(np.float32) @ np.complex64([1, 1j])
 
     def draw_batch(self, step: int, rows: range) -> Batch:
         """Draws some rows of a step's batch. Workers that train together each take their own."""
         sources = {name: own for name, own in (self.fixed | self.mined).items() if len(own)}
-        edges = np.cumsum([self.sampling.weights.get(name, 0) for name in sources])
+        names = list(sources)
+        edges = np.cumsum([self.sampling.weights.get(name, 0) for name in names])
         crops = []
         for row in rows:
             rng = np.random.default_rng([self.seed, step, row])
-            centres = list(sources.values())[edges.searchsorted(rng.random() * edges[-1], "right")]
-            index, *point_um = centres[rng.integers(len(centres))]
-            crops.append(self._draw_crop(int(index), np.array(point_um), rng))
+            source = names[edges.searchsorted(rng.random() * edges[-1], "right")]
+            crops.append(self._draw_crop(source, *_pick(sources[source], rng), rng))
         pixels, targets, known = map(np.stack, zip(*crops, strict=True))
         return pixels, targets, known
 
-    def find_false_alarms(self, scanner: Scanner, index: int, restained: bool) -> np.ndarray:
-        """Returns a sample's candidates that are no mitosis, as rows of index, x, y and logit."""
-        sample, raster = self.samples[index], self.rasters[index]
-        settings = scanner.settings.with_candidate_logit(self.sampling.mining_logit)
-        scanner = Scanner(replace(scanner.segmenter, settings=settings))
-        cells = scanner.scan(_restain(raster, [self.seed, index]) if restained else raster).cells
-        if isinstance(sample, Field):
-            cells = cells[nearest_distance(cells.points_um, sample.positives_um) > MATCH_RADIUS_UM]
-        else:
-            gaps_um = nearest_distance(cells.points_um, sample.points_um)
-            cells = cells[(gaps_um > NEIGHBOURS_UM[0]) & (gaps_um < NEIGHBOURS_UM[1])]
-        return np.c_[np.full(len(cells), index), cells.points_um, cells.logits["segmenter"]]
-
-    def add_false_alarms(self, rows: np.ndarray) -> None:
-        """Draws from then on around the fields' worst false alarms, and all of the patches'."""
-        rows = rows[np.lexsort((rows[:, 0], -rows[:, 3])), :3]
-        is_field = np.array([isinstance(sample, Field) for sample in self.samples])
-        in_field = is_field[rows[:, 0].astype(int)]
-        fields = [sample for sample in self.samples if isinstance(sample, Field)]
-        count = round(self.sampling.mined_per_mitosis * count_positives(fields))
-        for name, new in ("false alarms", rows[in_field][:count]), ("neighbours", rows[~in_field]):
-            self.mined[name] = np.vstack([self.mined.get(name, new[:0]), new])
+    def cut_plain(self, centres: np.ndarray) -> np.ndarray:
+        """Returns the pixels around some centres, as detection would cut them."""
+        size = self.sampling.size
+        return np.stack([self.rasters[int(row[0])].patch(row[1:3], *size) for row in centres])
 
     def _scatter_points(self, index: int) -> np.ndarray:
         count = 1 + int(500 * self.samples[index].area_mm2)
         shares = np.random.default_rng([self.seed, index]).random((count, 2))
         return np.asarray(shares * self.rasters[index].bounds_um[1])
 
-    def _draw_crop(self, index: int, point_um: np.ndarray, rng: np.random.Generator) -> Batch:
-        sample, raster, sampling = self.samples[index], self.rasters[index], self.sampling
-        side_px, mpp = sampling.size
-        centre_um = point_um + rng.uniform(-sampling.shift_um, sampling.shift_um, 2)
-        affine_um = draw_affine(rng, sampling.most_shrunk) * mpp
+    def _find_neighbours(self, index: int) -> np.ndarray:
+        points_um = _find_dark_nuclei(self.rasters[index], 0.5)
+        gaps_um = nearest_distance(points_um, self.samples[index].points_um)
+        margins_um = np.minimum(points_um, self.rasters[index].bounds_um[1] - points_um).min(axis=1)
+        is_near = (gaps_um > NEIGHBOURS_UM[0]) & (gaps_um < NEIGHBOURS_UM[1])
+        return np.asarray(points_um[is_near & (margins_um > NEIGHBOUR_MARGIN_UM)])
+
+    def _draw_crop(
+        self, source: str, index: int, point_um: np.ndarray, rng: np.random.Generator
+    ) -> Batch:
+        sampling, mixing = self.sampling, self.sampling.mixing
+        bounds_um = self.rasters[index].bounds_um
+        if mixing and source != "neighbours" and rng.random() < mixing.cut_share:
+            bounds_um = self._draw_edges(bounds_um, point_um, rng)
+        shift_um = rng.uniform(-sampling.shift_um, sampling.shift_um, 2)
+        affine_um = draw_affine(rng, sampling.most_enlarged, sampling.most_shrunk)
+        affine_um *= sampling.size[1]
+        crop = self._cut(index, point_um + shift_um, affine_um, bounds_um)
+        if not sampling.dense:
+            crop = crop[0], *self._label_centre(source, index, point_um)
+        if mixing:
+            crop = self._mix(crop, -shift_um, affine_um, mixing, rng)
+        pixels = vary_appearance(crop[0], rng, sampling.stain_jitter)
+        return vary_scanner(pixels, sampling.size[1], rng) if mixing else pixels, *crop[1:]
+
+    def _draw_edges(
+        self, bounds_um: np.ndarray, point_um: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Narrows an image's bounds, to lie around a point as a patch's do around a neighbour."""
+        if not len(self.fixed["neighbours"]):
+            return bounds_um
+        index, neighbour_um = _pick(self.fixed["neighbours"], rng)
+        return np.asarray(
+            (self.rasters[index].bounds_um - neighbour_um + point_um).clip(*bounds_um)
+        )
+
+    def _cut(
+        self, index: int, centre_um: np.ndarray, affine_um: np.ndarray, bounds_um: np.ndarray
+    ) -> Batch:
+        """Cuts a crop that is mirrored beyond `bounds_um`, with a dense network's targets."""
+        sample, raster = self.samples[index], self.rasters[index]
+        side_px, mpp = self.sampling.size
         reach_um = np.abs(affine_um).sum(axis=1) * side_px / 2 + 3 * raster.mpp
-        window, origin_um = raster.region(centre_um + np.array([-reach_um, reach_um]), mpp)
+        corners_um = (centre_um + np.array([-reach_um, reach_um])).clip(*bounds_um)
+        window, origin_um = raster.region(corners_um, mpp)
         centre_px = (centre_um - origin_um) / raster.mpp
         pixels = warp(window.pixels, centre_px, affine_um / raster.mpp, side_px)
-        pixels = vary_appearance(pixels, rng, sampling.stain_jitter)
-        if not sampling.dense:
-            is_positive = nearest_distance(point_um[None], sample.positives_um) <= MATCH_RADIUS_UM
-            return pixels, is_positive, np.ones(1, bool)
+        if not self.sampling.dense:
+            return pixels, np.empty(0), np.empty(0)
 
         cells_um = centre_um + self._cells_px @ affine_um.T
         gaps_um = _measure_gaps(cells_um, sample)
         known = (gaps_um <= DISC_UM) | (gaps_um > IGNORED_UM)
-        known &= ((cells_um >= 0) & (cells_um <= raster.bounds_um[1])).all(axis=1)
+        known &= ((cells_um >= bounds_um[0]) & (cells_um <= bounds_um[1])).all(axis=1)
         if isinstance(sample, Patch):
             known &= nearest_distance(cells_um, sample.points_um) <= NEIGHBOURS_UM[1]
+        if len(suspects_um := self._list_suspects(index)):
+            known &= nearest_distance(cells_um, suspects_um) > IGNORED_UM
         shape = (side_px // STRIDE_PX,) * 2
         return pixels, (gaps_um <= DISC_UM).reshape(shape), known.reshape(shape)
+
+    def _list_suspects(self, index: int) -> np.ndarray:
+        rows = self.mined.get("suspects", np.empty((0, 3)))
+        return np.asarray(rows[rows[:, 0] == index, 1:])
+
+    def _label_centre(
+        self, source: str, index: int, point_um: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the targets for the cell at a point, and which of them are known."""
+        sample = self.samples[index]
+        gaps_um = distances(point_um[None], sample.points_um)[0]
+        cells = [sample.cells[near] for near in np.flatnonzero(gaps_um <= MATCH_RADIUS_UM)]
+        labels = {normalise_label(cell.label) for cell in cells}
+        targets = [source == "likely mitoses" or any(cell.positive for cell in cells)]
+        known = [True]
+        for classes in self.sampling.heads:
+            own = [name in labels for name in classes]
+            targets += own
+            known += [any(own)] * len(own)
+        return np.array(targets), np.array(known)
+
+    def _mix(
+        self,
+        crop: Batch,
+        cell_um: np.ndarray,
+        affine_um: np.ndarray,
+        mixing: Mixing,
+        rng: np.random.Generator,
+    ) -> Batch:
+        """Gives the cell at `cell_um` from a crop's centre another image's colour and setting."""
+        draw = rng.random()
+        if draw >= mixing.recoloured_share:
+            return crop
+        source = "neighbours" if rng.random() < 0.3 else "dark nuclei"
+        if not len(self.fixed[source]):
+            return crop
+        index, point_um = _pick(self.fixed[source], rng)
+        if source == "dark nuclei":
+            point_um = point_um + rng.uniform(-12, 12, 2)
+        other = self._cut(index, point_um, affine_um, self.rasters[index].bounds_um)
+        pixels = match_colour(crop[0], other[0], rng.uniform(0.6, 1))
+        if draw >= mixing.pasted_share or source == "neighbours":
+            return pixels, *crop[1:]
+
+        um_per_px = float(np.hypot(*affine_um[0]))
+        cell_px = complex(*(cell_um @ affine_um / um_per_px**2))
+        beyond_um = np.abs(self._pixels_px - cell_px) * um_per_px - rng.uniform(*mixing.kept_um)
+        own = (0.5 - beyond_um / SEAM_UM).clip(0, 1)
+        pixels = cv2.blendLinear(pixels, other[0], own, 1 - own)
+        if not self.sampling.dense:
+            return pixels, *crop[1:]
+        is_own = own[STRIDE_PX // 2 :: STRIDE_PX, STRIDE_PX // 2 :: STRIDE_PX] > 0.5
+        return pixels, np.where(is_own, crop[1], other[1]), np.where(is_own, crop[2], other[2])
+
+
+def _pick(centres: np.ndarray, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+    row = centres[rng.integers(len(centres))]
+    return int(row[0]), row[1:]
+
+
+def _make_grid(side_px: int, step_px: int) -> np.ndarray:
+    """Returns the centres of a square's cells, from its middle, in shape (rows, columns, 2)."""
+    along = (np.arange(side_px // step_px) + 0.5) * step_px - side_px / 2
+    return np.stack(np.meshgrid(along, along), axis=-1)
 
 
 def _measure_gaps(cells_um: np.ndarray, sample: Sample) -> np.ndarray:
@@ -168,6 +270,8 @@ def _measure_gaps(cells_um: np.ndarray, sample: Sample) -> np.ndarray:
     An outline lies where a disc's edge would.
     """
     gaps_um = np.full(len(cells_um), math.inf)
+    if not sample.cells:
+        return gaps_um
     low_um, high_um = cells_um.min(axis=0) - CELL_REACH_UM, cells_um.max(axis=0) + CELL_REACH_UM
     is_near = ((sample.points_um > low_um) & (sample.points_um < high_um)).all(axis=1)
     for index in np.flatnonzero(is_near):
@@ -190,17 +294,11 @@ def _build_outline(cell: LabelledCell) -> tuple[Any, float]:
     return drawn, float(np.hypot(*offsets_um.T).max())
 
 
-def _find_dark_nuclei(raster: Raster) -> np.ndarray:
+def _find_dark_nuclei(raster: Raster, darkest_share: float) -> np.ndarray:
     coarse = raster.cut(raster.bounds_px).at(2.0)
     darkness = 1 - cv2.GaussianBlur(coarse.pixels[..., 0] / np.float32(255), (0, 0), 1)
-    return find_peaks(darkness, coarse.mpp, float(np.quantile(darkness, 0.97)), spacing_um=6)[0]
-
-
-def _restain(raster: Raster, seed: Sequence[int]) -> Raster:
-    def read(box: Box) -> np.ndarray:
-        return restain(raster.cut(box).pixels, np.random.default_rng(seed))
-
-    return Raster(Pyramid([Level(raster.size_px, read)]), raster.mpp)
+    least = float(np.quantile(darkness, 1 - darkest_share))
+    return find_peaks(darkness, coarse.mpp, least, spacing_um=6)[0]
 
 
 def _stack(points_um: dict[int, np.ndarray]) -> np.ndarray:

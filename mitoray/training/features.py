@@ -144,6 +144,10 @@ class FeaturesStage(Stage):
     name = "features"
     inputs = NETWORKS
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.plan.training.has_truth
+
     def describe(self) -> object:
         config, plan = self.config, self.plan
         examples = [(s.key, plan.folds.find(s), s in plan.validation) for s in plan.examples]
@@ -181,7 +185,7 @@ class FeaturesStage(Stage):
             views = [views[index] for index in chosen]
         cache = FeatureCache(context, Output.merge([inputs, output]))
         cache.extract(views, "Features", lambda _: None)
-        if cache.networks.referee and (patches := self.plan.training.patches):
+        if fields and self.config.finetune.steps and (patches := self.plan.training.patches):
             some = patches[:: -(-len(patches) // PATCHES_IN_A_REFERENCE)]
             found = cache.extract(list(map(View, some)), "Measuring the patches", lambda own: own)
             features = Cells.join([own.cells for own in found]).features

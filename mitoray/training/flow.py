@@ -17,11 +17,12 @@ from mitoray.training.config import Config, merge_settings
 from mitoray.training.features import Extracted, FeatureCache, FeaturesStage, load_table
 from mitoray.training.heads import HeadStage
 from mitoray.training.migration import migrate_folder
-from mitoray.training.network_stages import BackboneStage, SecondStage, SegmenterStage
+from mitoray.training.network_stages import BackboneStage, SegmenterStage
 from mitoray.training.plan import Plan
 from mitoray.training.run import CHECKPOINT, Record, Run, Tuning, format_config
 from mitoray.training.selection import ModelSelection, SearchStage
 from mitoray.training.stages import Context, Output, Stage, compute_stage_keys, estimate_disk
+from mitoray.training.thresholds import ThresholdStage
 from mitoray.training.trials import Journal
 
 LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
@@ -31,9 +32,9 @@ def list_stages(plan: Plan) -> list[Stage]:
     """Returns a run's stages, in order. Nothing else lists them."""
     stages = [
         SegmenterStage(plan),
-        SecondStage(plan),
         BackboneStage(plan),
         FeaturesStage(plan),
+        ThresholdStage(plan),
         *(HeadStage(plan, head) for head in plan.config.heads),
         SearchStage(plan),
     ]
@@ -55,7 +56,8 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
             earlier = run.record() if before else record
             run.note_progress(record)
             _run_stages(due, context)
-            record.journal = record.journal or _find_journal(context)
+            if not record.journal and SearchStage.name in keys:
+                record.journal = _find_journal(context)
             if before and before.manifest.origin.recipe == record.recipe:
                 bundle = before  # the one to be made, or a better one from `tune`
                 record.curves = earlier.curves

@@ -1,29 +1,31 @@
-"""The stages that give a model its networks, and the recipe by which each is trained.
+"""The stages that give a model its networks.
 
 torch is imported only when one has work to do.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mitoray.data.samples import Field, Patch, Sample, count_positives
+from mitoray.data.samples import Sample
 from mitoray.data.tile_cache import measure_cache
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import name_file
 from mitoray.networks.config import (
     BackboneConfig,
-    SecondStageConfig,
     SegmenterConfig,
-    TrainingSettings,
 )
 from mitoray.numerics import Curve
 from mitoray.progress import log, show_progress
 from mitoray.storage import compute_key, digest_file, reach_path, read_if_present, write_atomically
-from mitoray.training.crops import Recipe, Sampling
+from mitoray.training.recipes import (
+    Recipe,
+    make_backbone_recipe,
+    make_papers_recipe,
+    make_segmenter_recipe,
+)
 from mitoray.training.run import CHECKPOINT
 from mitoray.training.stages import Context, Output, Stage
 
@@ -33,21 +35,6 @@ NETWORK_BYTES = 10**8
 MAX_GRAPH_BYTES = 2 * 10**9  # protobuf's limit on one ONNX file
 CROPS_PER_GPU = 32
 """By default a batch is spread over GPUs no thinner than this, or they would mostly wait."""
-
-# The relative weight of each source of crop centres, for each network.
-SOURCES = {
-    "mitoses": (0.40, 0.25, 0.50),
-    "false alarms": (0.38, 0.40, 0.42),
-    "look-alikes": (0.10, 0.05, 0.07),
-    "dark nuclei": (0.16, 0.03, 0.01),
-    "anywhere": (0.06, 0.01, 0.00),
-    "positive patches": (0.20, 0.25, 0.50),
-    "negative patches": (0.10, 0.10, 0.50),
-    "neighbours": (0.08, 0.12, 0.00),
-}
-SEGMENTER_WEIGHTS, SECOND_STAGE_WEIGHTS, BACKBONE_WEIGHTS = (
-    {source: weights[column] for source, weights in SOURCES.items()} for column in range(3)
-)
 
 
 class NetworkStage(Stage):
@@ -169,62 +156,34 @@ class _CheckpointFile:
 class SegmenterStage(NetworkStage):
     name = "segmenter"
     title = "Segmenter"
-    config_type = SegmenterConfig
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self.plan.training.fields and self.settings.steps)
+        return self.plan.training.trains_detector
 
     def build_network(self) -> Any:
         from mitoray.networks.segmenter import SegmenterNetwork
 
-        return SegmenterNetwork(self.settings.narrow(self.config_type), self.settings.weights)
+        return SegmenterNetwork(self.settings.narrow(SegmenterConfig), self.settings.weights)
 
     def make_recipe(self) -> Recipe:
-        settings = self.settings
-        steps = choose_steps(self.settings, self.samples)
-        sampling = Sampling(
-            SEGMENTER_WEIGHTS,
-            settings.patch_size,
-            shift_um=0.3 * math.prod(settings.patch_size),
-            # Other labs' mitoses are missed more for being small than for their colour.
-            most_shrunk=1.3 if self.plan.training.patches else 1.5,
-            stain_jitter=settings.stain_jitter,
-            mined_per_mitosis=4,
-        )
-        mine_at = sorted({round(share * steps) for share in self.config.segmenter.mine_at})
-        batch_size, rate = settings.crops_per_step, settings.learning_rate
-        return Recipe(self.network, sampling, steps, batch_size, rate, "adamw", mine_at)
-
-
-class SecondStage(SegmenterStage):
-    """Learns from the segmenter's false alarms, in the images as they are and restained."""
-
-    name = "referee"
-    title = "Referee"
-    inputs = ("segmenter",)
-    config_type = SecondStageConfig
-
-    def make_recipe(self) -> Recipe:
-        recipe = super().make_recipe()
-        sampling = replace(
-            recipe.sampling, weights=SECOND_STAGE_WEIGHTS, most_shrunk=1.2, mined_per_mitosis=10
-        )
-        return replace(recipe, sampling=sampling, mine_at=(0, 0))
+        return make_segmenter_recipe(self.network, self.plan)
 
 
 class BackboneStage(NetworkStage):
-    """Exports the backbone, after any fine-tuning through a linear layer that is then dropped."""
+    """Exports the backbone, after any fine-tuning."""
 
     name = "backbone"
     title = "Fine-tuning"
 
     @property
     def inputs(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("segmenter",) if self.config.finetune.epochs else ()
+        return ("segmenter",) if self.samples else ()
 
     @property
     def samples(self) -> Sequence[Sample]:
+        if self.config.finetune.steps:
+            return self.plan.training.samples
         return self.plan.examples if self.config.finetune.epochs else ()
 
     def describe(self) -> object:
@@ -232,7 +191,10 @@ class BackboneStage(NetworkStage):
         if self.settings.name.startswith("local-dir:"):
             folder = Path(self.settings.name.removeprefix("local-dir:"))
             parts.append([digest_file(path) for path in sorted(folder.glob("*")) if path.is_file()])
-        if self.config.finetune.epochs:
+        if self.config.finetune.steps:
+            parts.append([self.config.heads and [c.label for s in self.samples for c in s.cells]])
+            parts.append([head.classes for head in self.config.heads.values()])
+        if self.samples:
             parts += [
                 self.config.finetune.model_dump(),
                 self.config.segmenter.candidates_per_mitosis,
@@ -242,7 +204,9 @@ class BackboneStage(NetworkStage):
     def build_network(self) -> Any:
         from mitoray.networks.backbone import BackboneNetwork
 
-        network = BackboneNetwork(self.settings.narrow(BackboneConfig), self.settings.weights)
+        shape = self.settings.model_dump(exclude={"weights"})
+        config = BackboneConfig(**shape, logit=bool(self.config.finetune.steps))
+        network = BackboneNetwork(config, self.settings.weights)
         if sum(weights.nbytes for weights in network.parameters()) > MAX_GRAPH_BYTES:
             raise UsageError(
                 f"'{self.settings.name}' has over 2 GB of weights up to its last used layer."
@@ -251,35 +215,5 @@ class BackboneStage(NetworkStage):
         return network
 
     def make_recipe(self) -> Recipe:
-        """Fine-tunes on both classes equally. An epoch is as many crops as there are candidates."""
-        finetune, per_mitosis = self.config.finetune, self.config.segmenter.candidates_per_mitosis
-        seen = [sample for sample in self.samples if sample not in self.plan.validation]
-        fields = [sample for sample in seen if isinstance(sample, Field)]
-        examples = per_mitosis * count_positives(fields) + sum(isinstance(s, Patch) for s in seen)
-        sampling = Sampling(
-            BACKBONE_WEIGHTS,
-            self.network.config.patch_size,
-            shift_um=1.5 if fields else 1.0,  # candidates lie a little off their marks
-            most_shrunk=1.2,
-            stain_jitter=finetune.stain_jitter,
-            mined_per_mitosis=per_mitosis,
-            mining_logit=-9.0,
-            dense=False,
-        )
-        return Recipe(
-            network=self.network.add_linear_layer(finetune.dropout),
-            sampling=sampling,
-            steps=finetune.epochs * math.ceil(examples / finetune.batch_size),
-            batch_size=finetune.batch_size,
-            learning_rate=finetune.learning_rate,
-            optimiser=finetune.optimiser,
-            mine_at=(0,) if fields else (),
-        )
-
-
-def choose_steps(settings: TrainingSettings, samples: Sequence[Sample]) -> int:
-    """Returns the steps that were set, or else as many as the data calls for."""
-    if settings.steps != "auto":
-        return settings.steps
-    area_mm2 = sum(sample.area_mm2 for sample in samples)
-    return int(round(1750 + 2 * count_positives(samples) + 5 * area_mm2, -2))
+        make = make_backbone_recipe if self.config.finetune.steps else make_papers_recipe
+        return make(self.network, self.plan)

@@ -11,7 +11,7 @@ from mitoray.data.splits import Folds, set_aside, split
 from mitoray.data.synthetic import is_synthetic
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
-from mitoray.training.config import FOR_FIELDS_WITH_PATCHES, FOR_PATCHES, Config, Values, resolve
+from mitoray.training.config import check_finetuning, FOR_MIXED_DATA, FOR_PATCHES, Config, Values, resolve
 
 CASES_TO_SPARE = 10
 
@@ -32,13 +32,14 @@ class Plan(BaseModel):
 
     @property
     def examples(self) -> Sequence[Sample]:
-        """The images that the backbone and the classifier learn from.
+        """The images that the classifier learns from.
 
-        Extra patches of one class serve only the segmenter and the second stage: a classifier would
-        learn to recognise their scanner, not their class.
+        Tissue, and extra patches of one class, serve only the networks: a classifier would learn to
+        recognise their scanner, not their class.
         """
-        has_both = len({len(patch.positives_um) for patch in self.training.patches}) == 2
-        return self.training.samples if has_both else self.training.fields
+        data = self.training
+        has_both = len({len(patch.positives_um) for patch in data.patches}) == 2
+        return [s for s in data.samples if s.kind == "field" or (s.kind == "patch" and has_both)]
 
     def list_views(self) -> list[View]:
         """Returns the examples, each with its restained copies."""
@@ -48,7 +49,12 @@ class Plan(BaseModel):
     def list_notes(self) -> list[str]:
         """Returns what a user should know of the worth of this run's figures."""
         notes = []
-        if not self.folds.groups:
+        if not self.training.has_truth:
+            notes.append(
+                "Without annotated fields, the threshold is set by recall alone, and probabilities"
+                " only rank the cells. Annotate a few fields, and run 'mitoray calibrate'."
+            )
+        elif not self.folds.groups:
             notes.append(
                 "Fewer than two images hold what a fold needs, so nothing could be cross-validated:"
                 " the classifier is untuned, and its threshold comes from its own training data."
@@ -75,14 +81,15 @@ def make_plan(values: Values) -> Plan:
     """Reads and checks the data that a configuration names. The plan's paths are absolute."""
     config = resolve(values)
     check_shared_mpp(config.data + config.test, config.mpp)
-    training = read_dataset(config.data, config.mpp)
+    training = read_dataset(config.data, config.mpp, for_training=True)
     config = resolve_for(training, values)
+    check_finetuning(config)
     test = training.with_samples(())
     if config.test:
         test = read_dataset(config.test, config.mpp)
-        check_comparable(test, training.positive, detects=bool(training.fields))
+        check_comparable(test, training.positive, detects=training.trains_detector)
         _check_apart(training, test)
-    elif len({sample.case for sample in training.scored}) >= CASES_TO_SPARE:
+    elif training.has_truth and len({s.case for s in training.scored}) >= CASES_TO_SPARE:
         spared = set_aside(training.scored, config.holdout, config.seed, "case")
         test = training.with_samples([s for s in training.scored if s in spared])
         training = training.with_samples([s for s in training.samples if s not in spared])
@@ -104,9 +111,11 @@ def make_plan(values: Values) -> Plan:
 
 def resolve_for(data: Dataset, values: Values) -> Config:
     """Completes settings with the defaults that suit the kind of data."""
-    if not data.patches:
-        return resolve(values)
-    return resolve(values, FOR_FIELDS_WITH_PATCHES if data.fields else FOR_PATCHES)
+    plain = resolve(values)
+    if not data.trains_detector:
+        return resolve(values, FOR_PATCHES)
+    is_mixed = len(data.fields) < len(data.samples)
+    return resolve(values, FOR_MIXED_DATA) if is_mixed and not plain.finetune.epochs else plain
 
 
 def plan_splits(data: Dataset, config: Config) -> tuple[Folds, Folds]:
@@ -115,7 +124,9 @@ def plan_splits(data: Dataset, config: Config) -> tuple[Folds, Folds]:
     A fine-tuned backbone remembers its training images, so the folds then lie within validation.
     """
     samples, count, seed = data.scored, config.search.folds, config.seed
-    if config.finetune.epochs:
+    if not data.has_truth:
+        return set_aside(samples, config.segmenter.validation_share, seed), Folds("case")
+    if config.finetune.epochs or config.finetune.steps:
         validation = set_aside(samples, config.finetune.scoring_share, seed)
         folds = split([s for s in samples if s in validation], count, seed, validation.unit)
         return validation, folds if folds.groups else validation
@@ -131,6 +142,8 @@ def _make_absolute(data: Dataset) -> Dataset:
 def _check_classes(training: Dataset, config: Config) -> None:
     place = ", ".join(str(folder.path) for folder in config.data)
     positives = count_positives(training.scored)
+    if len(training.tissue) == len(training.samples):
+        raise MitorayError(f"{place}: holds unlabelled tissue only. Add patches of mitoses.")
     if not positives:
         raise MitorayError(
             f"{place}: holds no mitoses at all (no mark labelled {' or '.join(training.positive)})."
@@ -139,7 +152,12 @@ def _check_classes(training: Dataset, config: Config) -> None:
     if not training.fields and positives == len(training.samples):
         raise MitorayError(
             f"{place}: holds positive patches only. Add a folder of negative ones, such as"
-            " 'nonmitosis', or give annotated fields as well."
+            " 'nonmitosis', or annotated fields, or a folder of plain tissue."
+        )
+    if not training.has_truth and not config.finetune.steps:
+        raise UsageError(
+            f"{place}: has no annotated fields, so the backbone must learn to decide. Set"
+            " finetune.steps to 'auto' and finetune.epochs to 0, as the default preset does."
         )
 
 

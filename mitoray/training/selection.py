@@ -49,6 +49,10 @@ class SearchStage(Stage):
     name = "search"
     inputs = (*NETWORKS, "features")
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.plan.training.has_truth
+
     def describe(self) -> object:
         settings = self.config.model_dump(include={"seed", "classifier", "search"})
         return settings, self.plan.training.identity, self.plan.folds.groups

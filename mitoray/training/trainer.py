@@ -10,11 +10,9 @@ import itertools
 import math
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,13 +23,14 @@ from torch import distributed, nn
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
-from mitoray.data.samples import Sample
+from mitoray.data.samples import Patch, Sample
 from mitoray.data.tile_cache import cache_samples
-from mitoray.device import cpu_count, openmp_threads
+from mitoray.device import map_in_threads, openmp_threads
 from mitoray.errors import MitorayError
-from mitoray.inference.candidates import Segmenter
+from mitoray.inference.candidates import Segmenter, read_centres
 from mitoray.inference.extractor import Extractor
 from mitoray.inference.scanning import Scanner
+from mitoray.networks.engines import Runner
 from mitoray.networks.segmenter import SegmenterNetwork
 from mitoray.networks.torch_support import (
     gains_from_bfloat16,
@@ -42,7 +41,10 @@ from mitoray.networks.torch_support import (
 from mitoray.numerics import Curve, History, summarise_curve
 from mitoray.progress import show_progress
 from mitoray.storage import CheckpointStore
-from mitoray.training.crops import Batch, CropSampler, Recipe
+from mitoray.training.crops import Batch, CropSampler
+from mitoray.training.loaders import Loaders, count_loaders
+from mitoray.training.mining import choose_negatives, find_false_alarms
+from mitoray.training.recipes import Recipe
 
 CHECKPOINT_EVERY = 100
 AVERAGE_EVERY = 10
@@ -57,12 +59,15 @@ OPTIMISERS: dict[str, Any] = {
 }
 
 
+CROPS_SCORED_AT_ONCE = 256
+
+
 @dataclass(frozen=True)
 class TrainingTask:
     """All that a worker needs to train a network.
 
-    Without a `miner`, the network mines for itself. A relative `tile_folder` lies in the worker's
-    temporary folder.
+    Without a `miner`, the network finds its own candidates. A relative `tile_folder` lies in the
+    worker's temporary folder.
     """
 
     label: str
@@ -107,11 +112,15 @@ class _Trainer:
         rasters = cache_samples(samples, recipe.sampling.size[1], folder, first)
         count = len(task.samples)
         self.sampler = CropSampler(task.samples, rasters[:count], recipe.sampling, task.seed)
+        self.held_out = self.sampler
         self.validation_batches: list[Batch] = []
-        if task.validation and self.rank == 0:
+        if task.validation:
             sampler = CropSampler(task.validation, rasters[count:], recipe.sampling, task.seed)
             rows = range(recipe.batch_size)
+            self.held_out = sampler
             self.validation_batches = [sampler.draw_batch(n, rows) for n in VALIDATION_STEPS]
+        self.loaders = count_loaders(task.device)
+        self.candidates: np.ndarray | None = None  # the miner's, which never change
 
         self.network = recipe.network.to(task.device).to(memory_format=torch.channels_last)
         self.bfloat16 = task.device == "cpu" and gains_from_bfloat16(self.network)
@@ -120,6 +129,7 @@ class _Trainer:
         # On a GPU the default average divides in place, which fails on BatchNorm's counters.
         self.average = AveragedModel(self.network, avg_fn=get_swa_avg_fn(), use_buffers=True)
         self.history: History = []
+        self.figures: list[torch.Tensor] = []  # the latest steps', still on the device
         self.validation: list[tuple[int, float]] = []  # each checkpoint's step and loss
 
     def train(self, checkpoints: CheckpointStore) -> None:
@@ -130,47 +140,44 @@ class _Trainer:
         if self.size > 1:
             model = nn.parallel.DistributedDataParallel(model, static_graph=True)
         done = len(self.history)
-        pauses = {*range(0, recipe.steps, CHECKPOINT_EVERY), *recipe.mine_at, done, recipe.steps}
-        ahead = sorted(step for step in pauses if done <= step <= recipe.steps)
+        rounds = sorted(step for step in {*recipe.mining.steps, done, recipe.steps} if step >= done)
         with show_progress(task.label, recipe.steps, done=done) as progress:
-            for start, stop in itertools.pairwise(ahead):
-                for round_ in range(recipe.mine_at.count(start)):
-                    self._mine(restained=round_ > 0)
-                torch.manual_seed(task.seed + start * self.size + self.rank)  # for dropout
-                figures = []
-                for step, batch in self._load_batches(range(start, stop)):
-                    figures.append(self._take_step(model, step, batch))
+            for start, stop in itertools.pairwise(rounds):
+                if start in recipe.mining.steps:
+                    self._mine(knows_mitoses=start > 0 or recipe.starts_trained)
+                for step in self._take_steps(model, range(start, stop)):
                     progress.update()
-                self.history += torch.stack(figures).tolist()
-                if not np.isfinite(self.history[start:]).all():
-                    raise MitorayError(
-                        "Training diverged. Lower the learning_rate in the configuration."
-                    )
-                if stop == recipe.steps:
-                    self.network.load_state_dict(self.average.module.state_dict())
-                if self.rank == 0:
-                    self._validate()
-                    checkpoints.write(self._encode())
+                    if step + 1 == stop or (step + 1) % CHECKPOINT_EVERY == 0:
+                        self._pause(checkpoints)
         if self.size > 1:
             distributed.barrier()  # others may still be reading the tile cache
 
-    def _load_batches(self, steps: range) -> Iterator[tuple[int, Batch]]:
-        """Yields this worker's rows of each step's batch, which loader threads draw ahead.
-
-        Reading and warping release the interpreter. `DataLoader`'s processes would need a main
-        guard in users' scripts, and shared memory that containers often lack.
-        """
+    def _take_steps(self, model: nn.Module, steps: range) -> Iterator[int]:
+        """Takes each step on this worker's rows of its batch, and yields its number."""
         rows = range(self.rank, self.recipe.batch_size, self.size)
-        loaders = max(1, cpu_count() // 4 if self.task.device == "cpu" else min(4, cpu_count() - 1))
         # A thin network's threads gain little, and would spin while a loader has their core.
-        spared = 0 if is_large(self.network) else loaders
+        spared = 0 if is_large(self.network) and self.task.device == "cpu" else self.loaders
         torch.set_num_threads(max(1, openmp_threads() - spared))
-        with ThreadPoolExecutor(loaders) as pool:
-            futures = (pool.submit(self.sampler.draw_batch, step, rows) for step in steps)
-            queue = deque(itertools.islice(futures, 2 * loaders))
-            for step in steps:
-                yield step, queue.popleft().result()
-                queue.extend(itertools.islice(futures, 1))
+        with Loaders(self.sampler, self.loaders) as loaders:
+            batches = loaders.map(CropSampler.draw_batch, ((step, rows) for step in steps))
+            for step, batch in zip(steps, batches, strict=True):
+                if not self.figures:
+                    torch.manual_seed(self.task.seed + step * self.size + self.rank)  # for dropout
+                self.figures.append(self._take_step(model, step, batch))
+                yield step
+
+    def _pause(self, checkpoints: CheckpointStore) -> None:
+        """Checks the steps since the last pause, validates, and writes a checkpoint."""
+        figures = torch.stack(self.figures).tolist()
+        if not np.isfinite(figures).all():
+            raise MitorayError("Training diverged. Lower the learning_rate in the configuration.")
+        self.history += figures
+        self.figures = []
+        if len(self.history) == self.recipe.steps:
+            self.network.load_state_dict(self.average.module.state_dict())
+        if self.rank == 0:
+            self._validate()
+            checkpoints.write(self._encode())
 
     def _take_step(self, model: nn.Module, step: int, batch: Batch) -> torch.Tensor:
         """Takes one optimiser step, and returns its loss and Dice."""
@@ -208,23 +215,58 @@ class _Trainer:
                 losses = [self._compute_loss(network, b)[0] for b in self.validation_batches]
             self.validation.append((len(self.history), torch.stack(losses).mean().item()))
 
-    def _mine(self, restained: bool) -> None:
-        """Finds the false alarms in all the data, of which each worker scans its share."""
-        task = self.task
+    def _mine(self, knows_mitoses: bool) -> None:
+        """Chooses negatives from all the data, of which each worker scores its share."""
         torch.set_num_threads(openmp_threads())
+        run = open_in_torch(self.network, self.task.device)
+        sampler, sampling = self.sampler, self.recipe.sampling
+        rows = self._find_candidates(run)
+        mitosis_logits = None
+        if knows_mitoses and not sampling.dense:
+            rows = self._score(run, sampler, rows)
+        if knows_mitoses and sampling.mixing:
+            neighbours = sampler.fixed["neighbours"][self.rank :: self.size]
+            rows = np.vstack([rows, self._score(run, sampler, neighbours)])
+            mitoses = np.vstack([self.held_out.fixed[s] for s in ("mitoses", "positive patches")])
+            mitosis_logits = self._score(run, self.held_out, mitoses)[:, 3]
+        shares = [rows] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(shares, rows)
+        mining = self.recipe.mining
+        sampler.mined = choose_negatives(sampler, np.vstack(shares), mitosis_logits, mining)
+
+    def _find_candidates(self, run: Runner) -> np.ndarray:
+        """Scans this worker's share of the fields and the tissue."""
+        task = self.task
+        if self.candidates is not None:
+            return self.candidates
         if task.miner:
-            scanner = task.miner.scanner
+            segmenter = task.miner.scanner.segmenter
         else:
             assert isinstance(self.network, SegmenterNetwork)
-            run = open_in_torch(self.network, task.device)
-            scanner = Scanner(Segmenter(run, self.network.config, device=task.device))
-        indices = range(self.rank, len(task.samples), self.size)
-        own = show_progress("Mining false alarms", items=indices)
-        found = [self.sampler.find_false_alarms(scanner, index, restained) for index in own]
-        shares = [found] * self.size
-        if self.size > 1:
-            distributed.all_gather_object(shares, found)
-        self.sampler.add_false_alarms(np.vstack([rows for share in shares for rows in share]))
+            segmenter = Segmenter(run, self.network.config, device=task.device)
+        settings = segmenter.settings.with_candidate_logit(self.recipe.mining.least_logit)
+        scan = partial(
+            find_false_alarms, self.sampler, Scanner(replace(segmenter, settings=settings))
+        )
+        large = [i for i, sample in enumerate(task.samples) if not isinstance(sample, Patch)]
+        own = large[self.rank :: self.size]
+        found = show_progress(
+            "Mining false alarms", len(own), map_in_threads(scan, own, task.device)
+        )
+        rows = np.vstack([np.empty((0, 4)), *found])
+        self.candidates = rows if task.miner else None
+        return rows
+
+    def _score(self, run: Runner, sampler: CropSampler, centres: np.ndarray) -> np.ndarray:
+        """Returns the centres, each with the network's present logit."""
+        starts = range(0, len(centres), CROPS_SCORED_AT_ONCE)
+        chunks = [(centres[start : start + CROPS_SCORED_AT_ONCE],) for start in starts]
+        logits = [np.empty(0)]
+        with Loaders(sampler, min(self.loaders, 1 + len(chunks) // 32)) as loaders:
+            for outputs in map(run, loaders.map(CropSampler.cut_plain, chunks)):
+                logits.append(read_centres(outputs, 2) if outputs.ndim == 3 else outputs[:, 0])
+        return np.asarray(np.c_[centres[:, :3], np.concatenate(logits)])
 
     def _encode(self) -> bytes:
         state = {

@@ -1,0 +1,10 @@
+# The settings of `pretrained`. train.py adds the data.
+heads:
+  atypical: {classes: [normal, atypical]}
+segmenter:
+  steps: 9000
+  batch_size: 48
+  validation_share: 0.08
+finetune:
+  steps: 9000
+  batch_size: 48
