@@ -11,6 +11,7 @@ from mitoray.data.samples import count_positives
 from mitoray.data.splits import split
 from mitoray.device import announce_device, choose_device
 from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.groups import add_group_scores, assign_groups
 from mitoray.evaluation.scores import (
     Evaluation,
     assess,
@@ -42,6 +43,7 @@ def evaluate(
     data: Paths,
     *,
     mpp: float | None = None,
+    by: str | None = None,
     report: str | Path | None = None,
     device: str | None = None,
 ) -> Evaluation:
@@ -51,6 +53,7 @@ def evaluate(
         model: A bundle or a run folder.
         data: Folders of annotated fields, or of class folders of patches.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
+        by: A column of each folder's cases.csv. Each of its values gets scores, in `groups`.
         report: An HTML file. By default, under `evaluations/` in the run or the working directory.
         device: "cpu" or "cuda". By default, a GPU if one works.
 
@@ -66,12 +69,15 @@ def evaluate(
     manifest = pipeline.manifest
     dataset = read_folders(data, mpp, decode=False)
     check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
+    groups = assign_groups(dataset.samples, as_paths(data), by) if by else {}
     announce_device(pipeline.device)
     assessment = assess(predict(pipeline, dataset.samples), manifest)
+    if by:
+        assessment = add_group_scores(assessment, by, groups)
     names = [path.resolve().name for path in as_paths(data)]
     if report is None:
         in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
-        key = compute_key(manifest.model_id, dataset.identity)
+        key = compute_key(manifest.model_id, dataset.identity, *groups.values())
         home = place if in_run else Path()
         report = home / "evaluations" / f"{names[0]}-{key[:8]}" / "report.html"
     title = f"{place.resolve().name} on {', '.join(names)}"

@@ -155,12 +155,16 @@ def evaluate(
     model: Model,
     data: Data,
     mpp: Mpp = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Also score each value of this column of cases.csv."),
+    ] = None,
     report: Annotated[str | None, typer.Option(help="Where to write the HTML report.")] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
-    result = mitoray.evaluate(model, data, mpp=mpp, report=report, device=device)
+    result = mitoray.evaluate(model, data, mpp=mpp, by=by, report=report, device=device)
     if as_json:
         print(*text.notes(result.notes), sep="\n", file=sys.stderr)
     print(result.model_dump_json(indent=1) if as_json else text.evaluation(result))

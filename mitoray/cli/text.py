@@ -57,6 +57,12 @@ def evaluation(result: Evaluation) -> str:
     if result.kind == "fields":
         lines.append(f"{'Segmenter alone':<19}F1 {_figure(result, 'segmenter_f1')}")
     lines += _some([f"  {row.case}: {NAMES[main]} {_figure(row, main)}" for row in result.cases])
+    if result.by:
+        lines.append(f"By {result.by}")
+    for row in result.groups:
+        figures = ", ".join(f"{NAMES[name]} {_figure(row, name)}" for name in result.headlines[:3])
+        drawn = "; intervals over images" if row.intervals and row.resampled == "images" else ""
+        lines.append(f"  {row.group}: {figures}, in {row.cases} case{'s' * (row.cases > 1)}{drawn}")
     if result.report:
         lines.append(f"{'Report':<19}{result.report}")
     return "\n".join(lines + notes(result.notes))

@@ -68,8 +68,18 @@ class CaseScores(Scores, frozen=True):
     case: str
 
 
+class GroupScores(Scores, frozen=True):
+    """The scores of those cases whose value in a column of cases.csv is `group`."""
+
+    group: str
+    cases: int
+    average_precision: Figure
+    auc: Figure = None
+    resampled: Literal["cases", "images"]
+
+
 class Evaluation(Scores, frozen=True):
-    """A model's scores on a data set, with a row for each case."""
+    """A model's scores on a data set, with a row for each case, and each value of a column `by`."""
 
     kind: Literal["fields", "patches"]
     average_precision: Figure
@@ -81,6 +91,8 @@ class Evaluation(Scores, frozen=True):
     threshold: float
     resampled: Literal["cases", "images"]
     cases: list[CaseScores]
+    by: str | None = None
+    groups: list[GroupScores] = []
     model: str
     seen_in_training: int
     notes: list[str]
@@ -134,6 +146,15 @@ def compute_figures(
     }
     totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
     return {**totals, **{name: float(v[0]) for name, v in drawn.items()}, "intervals": intervals}
+
+
+def compute_pooled_figures(outcomes: Sequence[Outcome], threshold: float) -> dict[str, object]:
+    """Returns the figures of several cases together. Of too few cases, images are resampled."""
+    cases = [outcome.sample.case for outcome in outcomes]
+    by_cases = len(set(cases)) >= CASES_FOR_INTERVALS
+    units = cases if by_cases else range(len(cases))
+    figures = compute_figures(outcomes, threshold, units, ranked=True)
+    return figures | {"resampled": "cases" if by_cases else "images"}
 
 
 def _bootstrap(units: Sequence[object]) -> np.ndarray:
@@ -213,12 +234,8 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
         if isinstance(sample, Field):
             alone.append(match_outcome(sample, cells.points_um, cells.logits["segmenter"]))
     samples = [outcome.sample for outcome in outcomes]
-    cases = [sample.case for sample in samples]
-    by_cases = len(set(cases)) >= CASES_FOR_INTERVALS
     threshold = manifest.threshold
-    values = compute_figures(
-        outcomes, threshold, cases if by_cases else range(len(cases)), ranked=True
-    )
+    values = compute_pooled_figures(outcomes, threshold)
     if alone and manifest.segmenter_threshold is not None:
         values |= _score_segmenter(alone, manifest.segmenter_threshold)
     seen = count_seen(samples, manifest)
@@ -226,7 +243,6 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
         "kind": "fields" if alone else "patches",
         "threshold": threshold,
         "calibration_error": calibration_error(outcomes),
-        "resampled": "cases" if by_cases else "images",
         "cases": score_cases(outcomes, threshold),
         "model": manifest.model_id,
         "seen_in_training": seen,

@@ -10,7 +10,15 @@ from typing import Any
 
 from mitoray.errors import MitorayError
 from mitoray.io import tables
-from mitoray.io.folders import Format, Identity, bare_name, identity, is_image, sort_images
+from mitoray.io.folders import (
+    Format,
+    Identity,
+    bare_name,
+    identity,
+    is_cases_file,
+    is_image,
+    sort_images,
+)
 from mitoray.io.json_formats import is_coco, read_coco, read_geojson
 from mitoray.io.marks import Annotation, NotAnnotationsError
 from mitoray.io.other_formats import (
@@ -144,6 +152,8 @@ class AnnotatedFolder:
                 yield own, read_geojson(document, path)
 
     def _read_csv(self, path: Path, own: Path | None) -> Pairs:
+        if is_cases_file(path) and not own:
+            return
         label, contest = None, None if own else tables.MITOS14_NAME.fullmatch(path.stem)
         if contest and (own := self._find_named(contest[1], path)):
             label = contest[2]

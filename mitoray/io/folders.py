@@ -97,6 +97,7 @@ def sort_images(files: list[Path], root: Path) -> tuple[list[Path], dict[Path, P
     return [path for path in pictures if path not in masks and path not in marked_copies], masks
 
 
+CASES_NAME = "cases.csv"
 SETTINGS_NAMES = ("dataset.yaml", "dataset.yml")
 Format = Literal[
     "csv", "xy", "tupac", "voc", "asap", "coco", "midog", "geojson", "yolo", "sliderunner", "mask"
@@ -150,6 +151,10 @@ class Folder(FolderSettings):
 
 def is_settings_file(path: Path) -> bool:
     return path.name.lower() in SETTINGS_NAMES
+
+
+def is_cases_file(path: Path) -> bool:
+    return path.name.lower() == CASES_NAME
 
 
 def read_folder_settings(folder: Path) -> FolderSettings:

@@ -63,6 +63,7 @@ _COLUMNS = {
     "probability": ("probability",),
 }
 
+DELIMITERS = ",;\t|"
 Row = tuple[int, list[str]]
 
 
@@ -73,8 +74,6 @@ class DetectionsError(NotAnnotationsError):
 def read_table(path: Path) -> dict[str | None, list[Mark]]:
     """Reads a CSV file's marks, by the image that they name or else under None."""
     delimiter, header, rows = _find_header(path)
-    while not header[-1]:
-        header.pop()
     columns = _columns(header)
     for role, found in columns.items():
         if len(found) > 1:
@@ -89,12 +88,8 @@ def read_table(path: Path) -> dict[str | None, list[Mark]]:
         _refuse_hidden_labels(path, header, rows)
     records = []
     for line, cells in rows:
-        if any(cells[len(header) :]):
-            raise MitorayError(
-                f"{path}, line {line}: has more cells than the header."
-                " Write decimals with a point, or separate the cells with semicolons."
-            )
-        cells += [""] * (len(header) - len(cells))
+        remedy = "Write decimals with a point, or separate the cells with semicolons."
+        cells = fill_row(cells, header, f"{path}, line {line}", remedy)
         records.append((line, {role: cells[found[0]] for role, found in columns.items()}))
     numerals = Numerals((row[axis] for _, row in records for axis in "xy"), delimiter == ",")
     marks: dict[str | None, list[Mark]] = {} if "image" in columns else {None: []}
@@ -120,8 +115,13 @@ def _refuse_hidden_labels(path: Path, header: list[str], rows: list[Row]) -> Non
                 )
 
 
+def normalise_heading(cell: str) -> str:
+    """Drops letter case, spaces and punctuation from a column's name."""
+    return re.sub(r"[\W_]+", "", cell.casefold())
+
+
 def _columns(header: list[str]) -> dict[str, list[int]]:
-    names = [re.sub(r"[\W_]+", "", cell.casefold()) for cell in header]
+    names = list(map(normalise_heading, header))
     found = {
         role: [index for index, name in enumerate(names) if name in spellings]
         for role, spellings in _COLUMNS.items()
@@ -138,12 +138,27 @@ def split_rows(path: Path, delimiters: str) -> Iterator[tuple[str, list[Row]]]:
             yield delimiter, [(reader.line_num, [c.strip() for c in cells]) for cells in reader]
 
 
+def split_below(rows: list[Row], index: int) -> tuple[list[str], list[Row]]:
+    """Returns the header at `index`, and the rows below that are neither empty nor its repeats."""
+    header = list(rows[index][1])
+    body = [row for row in rows[index + 1 :] if any(row[1]) and row[1] != header]
+    while not header[-1]:
+        header.pop()
+    return header, body
+
+
+def fill_row(cells: list[str], header: list[str], place: str, remedy: str) -> list[str]:
+    """Pads a row to the header's length. One that is longer was split in the wrong places."""
+    if any(cells[len(header) :]):
+        raise MitorayError(f"{place}: has more cells than the header. {remedy}")
+    return cells + [""] * (len(header) - len(cells))
+
+
 def _find_header(path: Path) -> tuple[str, list[str], list[Row]]:
-    for delimiter, rows in split_rows(path, ",;\t|"):
+    for delimiter, rows in split_rows(path, DELIMITERS):
         for index, (_, header) in enumerate(rows):
             if {"x", "y"} <= _columns(header).keys():
-                body = [row for row in rows[index + 1 :] if any(row[1]) and row[1] != header]
-                return delimiter, header, body
+                return delimiter, *split_below(rows, index)
     raise NotAnnotationsError(
         f"{path}: has no header that names the columns x and y. Start it with 'x,y' or"
         " 'x,y,label'; the header alone marks an image as free of mitoses."
