@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from mitoray.api.demo import demo as demo
     from mitoray.api.detection import classify as classify
     from mitoray.api.detection import detect as detect
+    from mitoray.api.downloading import download as download
     from mitoray.api.evaluation import calibrate as calibrate
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
@@ -29,6 +30,7 @@ _HOMES = {
     "classify": "api.detection",
     "demo": "api.demo",
     "detect": "api.detection",
+    "download": "api.downloading",
     "evaluate": "api.evaluation",
     "inspect": "api.inspection",
     "load": "inference.pipeline",

@@ -75,12 +75,14 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def require_space(folder: Path, needed_bytes: int, other_remedy: str) -> None:
+def require_space(
+    folder: Path, needed_bytes: int, other_remedy: str, work: str = "training"
+) -> None:
     """Refuses work that would fill the disk of a local folder, which need not exist yet."""
     existing = next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
     if (free_bytes := shutil.disk_usage(existing).free) < needed_bytes:
         raise MitorayError(
-            f"{folder}: has {free_bytes / 1e9:.2f} GB free, and training needs about"
+            f"{folder}: has {free_bytes / 1e9:.2f} GB free, and {work} needs about"
             f" {needed_bytes / 1e9:.2f} GB. Free some space. {other_remedy}"
         )
 

@@ -80,6 +80,22 @@ def demo(
 
 
 @app.command()
+def download(
+    name: Annotated[str, typer.Argument(metavar="SET", help="midogpp, which takes 65 GB.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where train/ and test/ go.")],
+    tumour: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WORD", help="Only tumour types with this word, such as breast."),
+    ] = None,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another server, with each file at URL/ID.")
+    ] = None,
+) -> None:
+    """Fetch a public data set, ready to train on. Repeat the command to resume."""
+    print(text.download(mitoray.download(name, folder, tumour=tumour or (), mirror=mirror)))
+
+
+@app.command()
 def inspect(
     data: Data,
     mpp: Mpp = None,

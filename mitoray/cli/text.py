@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mitoray.api.calibration import Calibration
     from mitoray.api.detection import Batch
+    from mitoray.api.downloading import Download
     from mitoray.api.inspection import Summary
     from mitoray.api.reviewing import Sheet
     from mitoray.evaluation.scores import Evaluation, Scores
@@ -24,6 +25,14 @@ def notes(messages: list[str]) -> list[str]:
 def _some(rows: list[str]) -> list[str]:
     hidden = len(rows) - MAX_CASES
     return rows if hidden <= 0 else [*rows[:MAX_CASES], f"  and {hidden} more cases: see --json"]
+
+
+def download(result: Download) -> str:
+    return (
+        f"Images      {result.images} ({result.fetched} new)\n"
+        f"Credit      {result.credit}\n"
+        f"To train on them:\n{result.command}"
+    )
 
 
 def summary(data: Summary) -> str:
