@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mitoray import MitorayError
 from mitoray.networks.weights import fetch_weights
-from mitoray.training.config import PRESETS, resolve
+from mitoray.training.config import FOR_MIXED_DATA, PRESETS, resolve
 
 
 def main() -> None:
@@ -14,10 +14,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="what HF_HUB_CACHE will name")
     parser.add_argument("--preset", nargs="+", choices=PRESETS, default=["default"])
     args = parser.parse_args()
-    sections = {}
+    sections = {FOR_MIXED_DATA["backbone"]["name"]: "backbone"}
     for config in (resolve({"preset": preset}) for preset in args.preset):
         sections[config.segmenter.encoder] = "segmenter"
-        sections[config.referee.encoder] = "referee"
         sections[config.backbone.name] = "backbone"
     try:
         for name, section in sections.items():

@@ -17,9 +17,9 @@ def sigmoid(logits: Any) -> np.ndarray:
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
-def logit(probability: float) -> float:
-    """Returns the log odds of a probability."""
-    return float(np.log(probability) - np.log1p(-probability))
+def logit(probability: Any) -> Any:
+    """Returns the log odds of a probability, or of an array of them."""
+    return np.log(probability) - np.log1p(-probability)
 
 
 def ratio(above: Any, below: Any) -> np.ndarray:

@@ -66,4 +66,4 @@ def _keys_at(kind: Any, location: tuple[int | str, ...]) -> list[str]:
             kind = arguments[0 if isinstance(step, int) else 1]
         else:
             kind = kind.model_fields[step].annotation
-    return list(kind.model_fields)
+    return [field.alias or name for name, field in kind.model_fields.items()]

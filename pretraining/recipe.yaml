@@ -1,4 +1,5 @@
 # The settings of `pretrained`. train.py adds the data.
+from: none
 heads:
   atypical: {classes: [normal, atypical]}
 segmenter:

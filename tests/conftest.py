@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 
 import mitoray
 from mitoray.cluster.connection import set_environment
-from mitoray.data.synthetic import write_fields
 from tests.helpers import QUICK, TINY_BACKBONE, free_port, wait_for, write_patches
+from tests.synthetic import write_fields
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

@@ -17,11 +17,11 @@ import tifffile
 from PIL import Image as Pillow
 
 from mitoray.data.samples import Field, LabelledCell, Patch
-from mitoray.data.synthetic import MPP, draw_field
 from mitoray.geometry import as_points
 from mitoray.inference.bundle import Manifest, open_bundle
 from mitoray.storage import as_path
 from mitoray.training.config import merge_settings
+from tests.synthetic import MPP, draw_field
 
 MITORAY = [sys.executable, "-m", "mitoray"]
 TINY_BACKBONE = {"backbone.name": "test_resnet", "backbone.weights": "random"}
@@ -33,17 +33,9 @@ QUICK = TINY_BACKBONE | {
     "segmenter.batch_size": 16,
     "segmenter.learning_rate": 0.01,
     "segmenter.mine_at": [0.5],
-    "referee.steps": 0,
     "search.name": "none",
 }
-REFEREE = {
-    "referee.encoder": "test_resnet",
-    "referee.weights": "random",
-    "referee.channels": 16,
-    "referee.steps": 80,
-    "referee.batch_size": 16,
-    "referee.learning_rate": 0.01,
-}
+OWN_LOGIT = {"finetune.steps": 80, "finetune.batch_size": 16, "finetune.learning_rate": 0.01}
 
 
 def set_flags(settings):
@@ -134,16 +126,25 @@ def places(result):
     return as_points([(detection.x, detection.y) for detection in result.detections])
 
 
-def write_patches(folder, cases, classes=("mitosis", "nonmitosis")):
+def write_patches(folder, cases, classes=("mitosis", "nonmitosis"), side_px=80):
     for case in cases:
         pixels, *centres = draw_field(np.random.default_rng(100 + case), 448, 6)
-        padded = np.pad(pixels, ((40, 40), (40, 40), (0, 0)), mode="reflect")
+        padded = np.pad(pixels, [(side_px // 2,) * 2] * 2 + [(0, 0)], mode="reflect")
         for label, points in zip(classes, centres, strict=False):
             (folder / label).mkdir(parents=True, exist_ok=True)
             for x, y in points:
-                patch = Pillow.fromarray(padded[y : y + 80, x : x + 80])
+                patch = Pillow.fromarray(padded[y : y + side_px, x : x + side_px])
                 patch.save(folder / label / f"p{case}_{x}_{y}.png")
     (folder / "dataset.yaml").write_text(f"mpp: {MPP}\ncase: '^([^_]+)_'\n")
+    return folder
+
+
+def write_tissue(folder):
+    """Unlabelled images, of which the first holds a mitosis."""
+    for index in range(8):
+        pixels = draw_field(np.random.default_rng(200 + index), 448, int(not index))[0]
+        Pillow.fromarray(pixels).save(folder / f"{index}.png")
+    (folder / "dataset.yaml").write_text(f"mpp: {MPP}")
     return folder
 
 

@@ -18,7 +18,6 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.classifiers.dbn import RBM
 from mitoray.classifiers.kinds import ClassifierSettings, make_learner
-from mitoray.data.synthetic import draw_field
 from mitoray.device import find_gpu_fault
 from mitoray.inference.pipeline import Pipeline
 from mitoray.networks.backbone import BackboneNetwork
@@ -26,6 +25,7 @@ from mitoray.networks.config import BackboneConfig, SegmenterConfig
 from mitoray.networks.segmenter import SegmenterNetwork
 from mitoray.networks.torch_support import training_pass
 from tests.helpers import QUICK, cli, edit_bundle
+from tests.synthetic import draw_field
 
 without_gpu = pytest.mark.skipif(not find_gpu_fault(), reason="this machine has a GPU that works")
 

@@ -17,7 +17,7 @@ from mitoray.device import (
     split_chunks,
 )
 from mitoray.errors import MitorayError, UsageError
-from mitoray.inference.bundle import open_bundle
+from mitoray.inference.head_models import open_model
 from mitoray.inference.overview import draw_overview
 from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch
 from mitoray.inference.results import (
@@ -163,18 +163,22 @@ def detect(
     mpp: float | None = None,
     roi: str | Path | None = None,
     hotspot_mm2: float = WINDOW_MM2,
+    threshold: float | None = None,
+    atypical: str | Path | None = None,
     address: str | None = None,
     device: str | None = None,
 ) -> Batch[Detections]:
     """Finds and counts mitoses in images and slides. Repeating it resumes.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         images: Files, or folders of them.
         out: The folder for each image's files, and for summary.csv.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
         roi: Outlines to keep to: a file for one image, or a folder with a file of each one's name.
         hotspot_mm2: The area of the hotspot.
+        threshold: The probability from which a cell counts. By default, the model's own.
+        atypical: A model of atypical patches, to take the place of that head.
         address: A Ray cluster to work on, as HOST:PORT or "auto".
         device: "cpu" or "cuda". By default, a GPU if one works.
 
@@ -188,7 +192,7 @@ def detect(
     check_device_name(device)
     inputs = list_inputs(images, mpp)
     rois = _pair_regions(roi, list(inputs))
-    pipeline = Pipeline(open_bundle(model))
+    pipeline = Pipeline(open_model(model, atypical).with_threshold(threshold))
     pipeline.extractor.require_segmenter()
     results = Results(folder)
     batch = Batch[Detections]()
@@ -322,7 +326,7 @@ def classify(
     """Classifies the cell in the middle of each patch.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         patches: Files, or folders of them.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
         device: "cpu" or "cuda". By default, a GPU if one works.

@@ -19,10 +19,11 @@ from mitoray.evaluation.scores import (
     count_seen,
     predict,
 )
-from mitoray.inference.bundle import MANIFEST, Manifest, open_bundle, write_bundle
+from mitoray.inference.bundle import MANIFEST, Manifest, locate_model, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
 from mitoray.inference.familiarity import fit_reference
-from mitoray.inference.pipeline import Pipeline, load
+from mitoray.inference.head_models import find_model_of
+from mitoray.inference.pipeline import Pipeline
 from mitoray.storage import (
     Paths,
     StoredPath,
@@ -44,16 +45,18 @@ def evaluate(
     *,
     mpp: float | None = None,
     by: str | None = None,
+    threshold: float | None = None,
     report: str | Path | None = None,
     device: str | None = None,
 ) -> Evaluation:
-    """Scores a model at its stored threshold, and writes a report.
+    """Scores a model, or its head of the data's positive class, and writes a report.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         data: Folders of annotated fields, or of class folders of patches.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
         by: A column of each folder's cases.csv. Each of its values gets scores, in `groups`.
+        threshold: The probability from which a cell counts. By default, the model's own.
         report: An HTML file. By default, under `evaluations/` in the run or the working directory.
         device: "cpu" or "cuda". By default, a GPU if one works.
 
@@ -64,10 +67,12 @@ def evaluate(
 
     if report:
         _check_report_path(reach_path(report))
-    pipeline = load(model, device)
-    place = as_path(model)
-    manifest = pipeline.manifest
+    bundle, place = open_bundle(model), locate_model(model)
+    device = choose_device(device)
     dataset = read_folders(data, mpp, decode=False)
+    bundle = (find_model_of(bundle, dataset.positive) or bundle).with_threshold(threshold)
+    pipeline = Pipeline(bundle, device).open()
+    manifest = pipeline.manifest
     check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
     groups = assign_groups(dataset.samples, as_paths(data), by) if by else {}
     announce_device(pipeline.device)
@@ -126,7 +131,7 @@ def calibrate(
     """Refits a model to a few of another lab's images. Unless that gains, it stays as it is.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         data: Folders of annotated fields, or of class folders of patches.
         out: A new folder for the new bundle.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.

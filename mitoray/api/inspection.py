@@ -13,8 +13,9 @@ from mitoray.device import map_in_threads
 from mitoray.io.folders import OVERVIEW_SUFFIX
 from mitoray.progress import show_progress
 from mitoray.storage import Paths, reach_path, write_atomically
+from mitoray.training.defaults import resolve_for
 from mitoray.training.flow import list_stages
-from mitoray.training.plan import Plan, resolve_for
+from mitoray.training.plan import Plan, plan_splits
 from mitoray.training.stages import estimate_disk
 
 LONGEST_PX, RING_UM = 4000, 9
@@ -83,7 +84,10 @@ def inspect(data: Paths, *, mpp: float | None = None, draw: str | Path | None = 
     cases: dict[str, list[int]] = {case: [] for case in dataset.cases}
     for sample in dataset.samples:
         cases[sample.case].append(len(sample.positives_um))
-    plan = Plan(config=resolve_for(dataset, {}), training=dataset, test=dataset.with_samples(()))
+    config, _, inherited = resolve_for(dataset, {})
+    validation, _ = plan_splits(dataset, config, inherited)
+    parts = {"training": dataset, "test": dataset.with_samples(()), "validation": validation}
+    plan = Plan(config=config, inherited=inherited, **parts)
     return Summary(
         images=len(dataset.samples),
         fields=len(dataset.fields),

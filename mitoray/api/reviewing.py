@@ -108,7 +108,7 @@ def review(
     mitoses that nobody marked.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         data: Images or folders. By default, the run's own fields.
         out: A new folder, which gets a file for each image with a question.
         annotated: Whether `data` has marks.

@@ -22,6 +22,7 @@ def train(
     *,
     out: str | Path,
     preset: str | None = None,
+    base: str | Path | None = None,
     config: str | Path | None = None,
     set: Mapping[str, Any] | None = None,
     test: Paths = (),
@@ -36,9 +37,10 @@ def train(
     """Trains and tunes a model in a run folder, or resumes that.
 
     Args:
-        data: Folders of annotated fields, or of class folders of patches.
+        data: Folders of annotated fields, class folders of patches, or plain tissue.
         out: The run folder: new, empty, or a run.
         preset: "default", "thorough", "ahbatl" or "mnsc".
+        base: The model to adapt, as `--from`: "pretrained" by default, or "none".
         config: A YAML file of settings.
         set: Settings by dotted key, which overrule the file's.
         test: Folders of other cases, on which the model is scored.
@@ -56,9 +58,11 @@ def train(
     run = Run(out)
     require_lasting(run.folder)
     run.check_writable()
-    flags = _drop_unset({"preset": preset, "seed": seed, "mpp": mpp})
+    flags = _drop_unset({"preset": preset, "from": base and str(base), "seed": seed, "mpp": mpp})
     values = read_config_file(reach_path(config)) if config else {}
     values = merge_settings(values, set or {}, flags, _search_flags(searcher, classifier, trials))
+    if run.record_path.exists() and run.record().predates_base:
+        values = {"from": "none"} | values
     plan = make_plan(add_folders(add_folders(values, "data", data), "test", test))
 
     train_run(run, plan, address, device)

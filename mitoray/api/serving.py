@@ -12,10 +12,9 @@ from pathlib import Path
 from mitoray.cluster.connection import is_ray_running
 from mitoray.cluster.workers import Workers
 from mitoray.errors import MitorayError, UsageError
-from mitoray.inference.bundle import open_bundle
+from mitoray.inference.head_models import open_model
 from mitoray.progress import log
 from mitoray.serving.guard import TOKEN_VARIABLE
-from mitoray.storage import as_path
 
 
 @contextmanager
@@ -25,20 +24,23 @@ def service(
     port: int = 8000,
     address: str | None = None,
     device: str | None = None,
+    *,
+    atypical: str | Path | None = None,
 ) -> Iterator[str]:
     """Serves a model over HTTP during a `with` block, and yields its URL.
 
     Args:
-        model: A bundle or a run folder.
+        model: "pretrained", a bundle or a run folder.
         host: An IP address. One beyond loopback needs a secret in MITORAY_TOKEN.
         port: A port, or 0 for any free one.
         address: A Ray cluster to work on, as HOST:PORT or "auto".
         device: "cpu" or "cuda". By default, a GPU if one works.
+        atypical: A model of atypical patches, to take the place of that head.
 
     Raises:
         MitorayError: The model is damaged, or the address cannot be used.
     """
-    open_bundle(as_path(model).absolute()).in_memory()  # checks every file
+    open_model(model, atypical).in_memory()  # checks every file
     host = "127.0.0.1" if host == "localhost" else host
     _check_host(host)
     callers_ray = is_ray_running()
@@ -60,7 +62,9 @@ def service(
         if not callers_ray:
             stack.callback(forget_serve_client)
         sizes = application.size_replicas(workers.capacity(), workers.device, shared=bool(address))
-        settings = application.AppSettings(model=str(model), **sizes)
+        settings = application.AppSettings(
+            model=str(model), atypical=atypical and str(atypical), **sizes
+        )
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())
         try:
             url = stack.enter_context(
@@ -78,9 +82,11 @@ def serve(
     port: int = 8000,
     address: str | None = None,
     device: str | None = None,
+    *,
+    atypical: str | Path | None = None,
 ) -> None:
     """Serves a model as `service` does until the process is interrupted, and prints its URL."""
-    with service(model, host, port, address, device) as url:
+    with service(model, host, port, address, device, atypical=atypical) as url:
         print(url, flush=True)
         log.info(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
         while True:

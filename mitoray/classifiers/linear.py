@@ -69,9 +69,10 @@ class LinearLearner:
         from sklearn.linear_model import LogisticRegression
         from threadpoolctl import threadpool_limits
 
-        model = LogisticRegression(C=1 / float(parameters["penalty"]), max_iter=1000)
+        model = LogisticRegression(max_iter=1000)
+        # Lighter rows are a stronger penalty. Its own parameter has two names among versions.
         with threadpool_limits(self.threads):  # BLAS ignores a container's quota
-            model.fit(self.inputs, self.labels, weights)
+            model.fit(self.inputs, self.labels, weights / float(parameters["penalty"]))
         fitted = {"weights": model.coef_[0], "bias": model.intercept_}
         return safetensors.numpy.save(self.arrays | fitted)
 

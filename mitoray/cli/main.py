@@ -28,12 +28,20 @@ app = typer.Typer(
 )
 
 # Places are strings, since a Path would fold the two slashes of a URI.
-_DATA_HELP = "Folders of annotated fields, or of class folders of patches."
+_DATA_HELP = "Folders of annotated fields, class folders of patches, or plain tissue."
 Data = Annotated[list[str], typer.Argument(metavar="DATA...", help=_DATA_HELP)]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A bundle or a run folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="pretrained, a bundle or a run folder.")
+]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A folder that 'train' made.")]
 Mpp = Annotated[float | None, typer.Option(help="Micrometres per pixel; overrules the files.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="P", help="The probability from which a cell counts.")
+]
+Atypical = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A model of atypical patches, as that head.")
+]
 Searcher = Annotated[
     str | None, typer.Option(help="ahba, cboa, ahba-paper, cboa-paper, boa-paper, random or none.")
 ]
@@ -75,7 +83,7 @@ def demo(
     out: Annotated[str, typer.Option(help="The run folder.")] = "mitoray-demo",
     device: Device = None,
 ) -> None:
-    """Run the whole flow on generated tissue."""
+    """Run the whole flow on a piece of real tissue."""
     mitoray.demo(out, device)
 
 
@@ -112,6 +120,10 @@ def train(
     out: Annotated[str, typer.Option(help="The run folder: new, empty, or a run to resume.")],
     data: Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
     preset: Annotated[str | None, typer.Option(help="default, thorough, ahbatl or mnsc.")] = None,
+    base: Annotated[
+        str | None,
+        typer.Option("--from", metavar="MODEL", help="The model to adapt: pretrained, or none."),
+    ] = None,
     config: Annotated[str | None, typer.Option(help="A YAML file of settings.")] = None,
     settings: Settings = None,
     test: Annotated[list[str] | None, typer.Option(help="Other cases, to score the model.")] = None,
@@ -128,6 +140,7 @@ def train(
         data or (),
         out=out,
         preset=preset,
+        base=base,
         config=config,
         set=dict(map(_parse_setting, settings or ())),
         test=test or (),
@@ -175,12 +188,15 @@ def evaluate(
         str | None,
         typer.Option(metavar="COLUMN", help="Also score each value of this column of cases.csv."),
     ] = None,
+    threshold: Threshold = None,
     report: Annotated[str | None, typer.Option(help="Where to write the HTML report.")] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on annotated data, and write a report."""
-    result = mitoray.evaluate(model, data, mpp=mpp, by=by, report=report, device=device)
+    result = mitoray.evaluate(
+        model, data, mpp=mpp, by=by, threshold=threshold, report=report, device=device
+    )
     if as_json:
         print(*text.notes(result.notes), sep="\n", file=sys.stderr)
     print(result.model_dump_json(indent=1) if as_json else text.evaluation(result))
@@ -232,6 +248,8 @@ def detect(
         str | None, typer.Option(help="Outlines to keep to: GeoJSON, ASAP XML or a folder of them.")
     ] = None,
     hotspot_mm2: Annotated[float, typer.Option(help="The hotspot's area.")] = 2.0,
+    threshold: Threshold = None,
+    atypical: Atypical = None,
     address: Address = None,
     device: Device = None,
 ) -> None:
@@ -243,6 +261,8 @@ def detect(
         mpp=mpp,
         roi=roi,
         hotspot_mm2=hotspot_mm2,
+        threshold=threshold,
+        atypical=atypical,
         address=address,
         device=device,
     )
@@ -267,11 +287,12 @@ def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="Beyond loopback, set MITORAY_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    atypical: Atypical = None,
     address: Address = None,
     device: Device = None,
 ) -> None:
     """Serve a model over HTTP."""
-    mitoray.serve(model, host, port, address, device)
+    mitoray.serve(model, host, port, address, device, atypical=atypical)
 
 
 @app.command()

@@ -36,8 +36,9 @@ def download(result: Download) -> str:
 
 
 def summary(data: Summary) -> str:
+    plain = f", {data.unlabelled} of unlabelled tissue" if data.unlabelled else ""
     lines = [
-        f"Images      {data.images} ({data.fields} fields, {data.patches} patches)",
+        f"Images      {data.images} ({data.fields} fields, {data.patches} patches{plain})",
         f"Cases       {data.cases}",
         f"Positives   {data.mitoses} ({', '.join(data.positive)})",
         f"Negatives   {data.lookalikes} marked",
@@ -142,7 +143,8 @@ def counts(batch: Batch[Detections]) -> str:
 
 
 def classes(batch: Batch[Classification]) -> str:
-    return "\n".join(f"{path}\t{r.label}\t{r.probability}" for path, r in batch.results.items())
+    rows = ((path, r.label, r.probability, r.atypical) for path, r in batch.results.items())
+    return "\n".join("\t".join(str(cell) for cell in row if cell is not None) for row in rows)
 
 
 def classes_as_json(batch: Batch[Classification]) -> str:

@@ -117,6 +117,7 @@ class Ranking:
         order = np.argsort(-scores, kind="stable")
         self._hits = np.concatenate([outcome.hits for outcome in outcomes])[order]
         self._images = np.repeat(np.arange(len(outcomes)), [len(o.scores) for o in outcomes])[order]
+        self.images = len(outcomes)
         self._positives = np.array([outcome.positives for outcome in outcomes])
         self._ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
         self.thresholds = scores[order][self._ends]

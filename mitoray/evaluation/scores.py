@@ -204,7 +204,8 @@ def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> N
 
 
 def count_seen(samples: Sequence[Sample], manifest: Manifest) -> int:
-    images, cases = set(manifest.origin.images), set(manifest.origin.cases)
+    seen = manifest.origin.list_seen()
+    images, cases = set(seen["images"]), set(seen["cases"])
     return sum(sample.digest in images or sample.case in cases for sample in samples)
 
 

@@ -22,6 +22,9 @@ from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path,
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
+PRETRAINED = "pretrained"
+ATYPICAL = "atypical"
+"""The head, and its class, whose probability a result gives under that name."""
 
 
 class Networks(BaseModel, frozen=True):
@@ -83,12 +86,22 @@ class Ensemble(BaseModel, frozen=True):
 class Head(BaseModel, frozen=True):
     """A further labelling of the candidates, with its cross-validated score if it has one.
 
-    Each class has an ensemble, but of two classes only the second.
+    Each class has an ensemble, but of two classes only the second. They read the features of
+    `backbone`, or else of the model's.
     """
 
     classes: tuple[str, ...]
     ensembles: list[Ensemble]
     balanced_accuracy: float | None = None
+    backbone: StoredBackbone | None = None
+
+
+class Base(BaseModel, frozen=True):
+    """The model that training started from, and all that it had seen."""
+
+    model: str
+    cases: list[str]
+    images: list[str]
 
 
 class Origin(BaseModel, frozen=True):
@@ -100,6 +113,13 @@ class Origin(BaseModel, frozen=True):
     recipe: str
     versions: dict[str, str]
     search_score: float | None = None
+    base: Base | None = None
+
+    def list_seen(self) -> dict[str, list[str]]:
+        """Returns the `cases` and the `images`, with those of the base."""
+        sources = [self, self.base] if self.base else [self]
+        names = "cases", "images"
+        return {name: [one for own in sources for one in getattr(own, name)] for name in names}
 
 
 class Manifest(BaseModel, frozen=True):
@@ -130,11 +150,28 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def files(self) -> list[str]:
-        return self.networks.files + [member.file for member in self.members]
+        own = [Networks(backbone=head.backbone) for head in self.heads.values()]
+        names = [name for networks in (self.networks, *own) for name in networks.files]
+        return list(dict.fromkeys(names + [member.file for member in self.members]))
+
+    def share_backbones(self) -> "Manifest":
+        """Lets each head whose backbone is the model's read the features that are there anyway."""
+        shared = {"backbone": None}
+        heads = {
+            name: head.model_copy(update=shared)
+            if head.backbone == self.networks.backbone
+            else head
+            for name, head in self.heads.items()
+        }
+        return self.model_copy(update={"heads": heads})
 
     @property
     def classifier_kinds(self) -> list[str]:
         return list(dict.fromkeys(member.kind for member in self.ensemble.members))
+
+    @property
+    def tells_atypical(self) -> bool:
+        return ATYPICAL in self.heads and ATYPICAL in self.heads[ATYPICAL].classes
 
     @property
     def model_id(self) -> str:
@@ -155,6 +192,18 @@ class Bundle:
     manifest: Manifest
     contents: Mapping[str, bytes] | None = None
 
+    @classmethod
+    def from_values(cls, manifest: dict[str, Any], contents: Mapping[str, bytes]) -> "Bundle":
+        return cls(Path(), Manifest.model_validate(manifest), contents)
+
+    def with_threshold(self, threshold: float | None) -> "Bundle":
+        """Returns the model with another threshold, if one is given, and so with another id."""
+        if threshold is None:
+            return self
+        if not 0 <= threshold <= 1:
+            raise UsageError(f"A threshold cannot be {threshold:g}. Give a probability, 0 to 1.")
+        return replace(self, manifest=self.manifest.model_copy(update={"threshold": threshold}))
+
     def in_memory(self) -> "Bundle":
         """Returns the bundle with all its files read, for a node that does not see its folder."""
         return replace(self, contents={name: self.read(name) for name in self.manifest.files})
@@ -170,15 +219,23 @@ class Bundle:
         return content
 
 
-def open_bundle(model: str | Path) -> Bundle:
-    """Opens a bundle, or the bundle of a run folder."""
+def locate_model(model: str | Path) -> Path:
+    """Returns a model's place. `pretrained` is the shipped one, unless there is such a path."""
     place = reach_path(model)
+    if str(model) == PRETRAINED and not place.exists():
+        return Path(__file__).parents[1] / PRETRAINED
+    return place
+
+
+def open_bundle(model: str | Path) -> Bundle:
+    """Opens a bundle, the bundle of a run folder, or `pretrained`."""
+    place = locate_model(model)
     for folder in (place, place / "bundle"):
         if (folder / MANIFEST).is_file():
             return Bundle(folder, _read_manifest(folder / MANIFEST))
     raise UsageError(
-        f"{model}: holds no trained model. Name a bundle or a finished run; to finish an"
-        " interrupted run, repeat its 'mitoray train' command."
+        f"{model}: holds no trained model. Name 'pretrained', a bundle or a finished run; to"
+        " finish an interrupted run, repeat its 'mitoray train' command."
     )
 
 

@@ -12,11 +12,14 @@ import numpy as np
 from mitoray.inference.results import Detection, Detections, Findings, Point
 from mitoray.io.folders import OVERVIEW_SUFFIX
 from mitoray.io.json_formats import collection, feature, polygon
+from mitoray.io.marks import ATYPICAL_MITOSIS
 
 COLUMNS = (
     "image", "name", "count", "tissue_mm2", "density_per_mm2", "hotspot_count", "hotspot_mm2",
-    "mitotic_score", "mpp", "model", "notes", "error",
+    "mitotic_score", "mpp", "model", "notes", "error", "atypical_count",
 )  # fmt: skip
+LATER_COLUMNS = ("atypical_count",)
+"""A table that mitoray 0.3.0 began lacks these."""
 
 Table = Mapping[str, Mapping[str, Any]]
 """Each image's row, by its id."""
@@ -38,6 +41,7 @@ def merge_table(edited: bytes, written: Table, rows: Table) -> bytes | None:
         return edited
     try:
         header, *lines = csv.reader(io.StringIO(edited.decode("utf-8-sig"), newline=""))
+        header += [column for column in LATER_COLUMNS if column not in header]
         positions = [header.index(column) for column in COLUMNS]
     except (ValueError, csv.Error):
         return None
@@ -75,7 +79,7 @@ def _as_csv(lines: Iterable[Sequence[str]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-GREEN, ORANGE = (0, 200, 120), (255, 140, 0)
+GREEN, ORANGE, MAGENTA = (0, 200, 120), (255, 140, 0), (255, 0, 200)
 SUMMARY_NAME = "summary"
 
 
@@ -103,13 +107,14 @@ def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
 
 def as_csv(result: Detections) -> bytes:
     rows = [{"x": d.x, "y": d.y} | _list_measurements(d) for d in result.detections]
-    header = list(max(rows, key=len, default=("x", "y", "probability")))
+    usual = ["x", "y", "probability"] + ["atypical"] * (result.atypical_count is not None)
+    header = list(dict.fromkeys([*usual, *(name for row in rows for name in row)]))
     return _as_csv([header, *([str(row.get(name, "")) for name in header] for row in rows)])
 
 
 def _list_measurements(found: Detection) -> dict[str, float]:
     heads = {f"{head}.{c}": p for head, classes in found.heads.items() for c, p in classes.items()}
-    return {"probability": found.probability} | heads
+    return found.model_dump(include={"probability", "atypical"}, exclude_none=True) | heads
 
 
 def as_geojson(result: Detections) -> dict[str, Any]:
@@ -117,8 +122,8 @@ def as_geojson(result: Detections) -> dict[str, Any]:
     features = [
         feature(
             polygon(np.subtract(found.outline, result.origin)),
-            "mitosis",
-            GREEN,
+            ATYPICAL_MITOSIS if found.is_atypical else "mitosis",
+            MAGENTA if found.is_atypical else GREEN,
             measurements=_list_measurements(found),
         )
         for found in result.detections

@@ -26,6 +26,7 @@ class Extractor:
     read: Callable[[str], bytes]
     device: str = "cpu"
     runners: dict[str, Runner] = field(default_factory=dict)
+    further_sizes: Sequence[PatchSize] = ()  # of patches that heads' own backbones want
 
     def open(self, name: str) -> Runner:
         if name not in self.runners:
@@ -75,10 +76,10 @@ class Extractor:
         wanted = find_accepted(logits, len(cells), self.settings) | (not skip_rejected)
         patches = cells.patches[config.patch_size][wanted]
         if config.logit:
-            outputs = self._run_hopeful(self.open("backbone"), patches, config.orientations)
+            outputs = self._run_hopeful(self._run_backbone, patches, config.orientations)
             outputs, logits["backbone"] = outputs[:, :-1], outputs[:, -1]
         else:
-            outputs = _average(self.open("backbone"), patches, range(config.orientations))
+            outputs = _average(self._run_backbone, patches, range(config.orientations))
         features = np.zeros((len(cells), outputs.shape[1]), np.float32)
         features[wanted] = outputs
         return replace(cells, logits=logits, patches={}, features=features)
@@ -86,7 +87,11 @@ class Extractor:
     @property
     def _patch_sizes(self) -> list[PatchSize]:
         later = self.networks.referee, self.networks.backbone
-        return list(dict.fromkeys(network.config.patch_size for network in later if network))
+        own = [network.config.patch_size for network in later if network]
+        return list(dict.fromkeys([*own, *self.further_sizes]))
+
+    def _run_backbone(self, patches: np.ndarray) -> np.ndarray:
+        return self.open("backbone")(patches)
 
     def _run_referee(self, patches: np.ndarray) -> np.ndarray:
         maps, side = self.open("referee")(patches), self.settings.referee_cells

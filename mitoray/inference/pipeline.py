@@ -14,10 +14,11 @@ import numpy as np
 from mitoray.classifiers.kinds import Scorer, load_scorer
 from mitoray.device import choose_device
 from mitoray.inference import results
-from mitoray.inference.bundle import Bundle, Ensemble, Head, InferenceSettings, open_bundle
+from mitoray.inference.bundle import Bundle, Ensemble, Head, InferenceSettings, Networks
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import Extractor, find_accepted
 from mitoray.inference.familiarity import list_warnings, sketch_offsets
+from mitoray.inference.head_models import open_model
 from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Segmentation
 from mitoray.inference.scanning import Scan
 from mitoray.io.images import Image, Raster, check_patch_size
@@ -27,6 +28,8 @@ from mitoray.numerics import sigmoid
 from mitoray.storage import reach_path
 
 PATCHES_AT_ONCE = 32
+LEAST_FOR_OWN_BACKBONE = 0.01
+"""A head with a backbone of its own passes over less probable cells, which are most."""
 
 
 class Pipeline:
@@ -37,7 +40,14 @@ class Pipeline:
         self.device = device
         self.manifest = manifest = bundle.manifest
         self.model_id = manifest.model_id
+        own = {name: head.backbone for name, head in manifest.heads.items() if head.backbone}
+        settings = manifest.inference.model_copy(update={"rejected_logit": -np.inf})
+        self._head_extractors = {
+            name: Extractor(Networks(backbone=backbone), settings, bundle.read, device)
+            for name, backbone in own.items()
+        }
         self.extractor = Extractor(manifest.networks, manifest.inference, bundle.read, device)
+        self.extractor.further_sizes = [backbone.config.patch_size for backbone in own.values()]
 
     def detect(
         self,
@@ -78,7 +88,9 @@ class Pipeline:
         for name, network in self.manifest.networks:
             if network:
                 self.extractor.open(name)
-        assert self._scorers
+        for extractor in self._head_extractors.values():
+            extractor.open("backbone")
+        self._scorers  # noqa: B018
         return self
 
     def scan(self, raster: Raster, roi: str | Path | None = None, label: str | None = None) -> Scan:
@@ -92,7 +104,12 @@ class Pipeline:
 
     def judge(self, cells: Cells) -> Cells:
         """Embeds and scores proposed cells."""
-        return self.score(self.extractor.embed(cells, skip_rejected=True))
+        scored = self.score(self.extractor.embed(cells, skip_rejected=True))
+        is_likely = scored.probabilities >= min(LEAST_FOR_OWN_BACKBONE, self.manifest.threshold)
+        for name, extractor in self._head_extractors.items():
+            rows = self._score_head(self.manifest.heads[name], extractor.embed(cells[is_likely]))
+            scored.heads[name] = _scatter(rows, is_likely)
+        return scored
 
     def select_candidates(self, cells: Cells) -> Cells:
         """Keeps those of a field's cells that `scan` finds, from a scan at a lower threshold."""
@@ -102,15 +119,16 @@ class Pipeline:
         """Trades embedded cells' features for probabilities."""
         manifest = self.manifest
         accepted = find_accepted(cells.logits, len(cells), manifest.inference)
-        features = cells.features[accepted]
-        heads = {name: self._score_head(head, features) for name, head in manifest.heads.items()}
+        embedded = cells[accepted]
+        shared = {name: head for name, head in manifest.heads.items() if not head.backbone}
+        heads = {name: self._score_head(head, embedded) for name, head in shared.items()}
         return Cells(
             points_um=cells.points_um,
             logits=cells.logits,
             outlines_um=cells.outlines_um,
             probabilities=sigmoid(self.compute_log_odds(cells)),
             heads={name: _scatter(rows, accepted) for name, rows in heads.items()},
-            offsets=_scatter(sketch_offsets(manifest.references, features), accepted),
+            offsets=_scatter(sketch_offsets(manifest.references, embedded.features), accepted),
         )
 
     def compute_log_odds(self, cells: Cells) -> np.ndarray:
@@ -129,12 +147,14 @@ class Pipeline:
         manifest = self.manifest
         threshold = manifest.threshold if threshold is None else threshold
         cells = scan.cells[scan.cells.probabilities >= threshold]
+        detections = results.list_detections(cells, scan.mpp, manifest)
         hotspot = results.locate_hotspot(cells.points_um, scan, hotspot_mm2)
         references, limits = manifest.references, manifest.familiarity
         warnings = list_warnings(references, limits, scan.stain, scan.cells.offsets)
         return Detections(
             count=len(cells),
-            detections=results.list_detections(cells, scan.mpp, manifest),
+            atypical_count=results.count_atypical(detections) if manifest.tells_atypical else None,
+            detections=detections,
             tissue_mm2=round(scan.tissue_mm2, 5),
             density_per_mm2=round(len(cells) / scan.tissue_mm2, 3) if scan.tissue_mm2 else None,
             hotspot=hotspot,
@@ -164,8 +184,8 @@ class Pipeline:
                 label=name if probability >= threshold else f"not {name}",
                 positive=probability >= threshold,
                 probability=round(probability, 4),
-                heads=heads,
                 model=self.model_id,
+                **heads,
             )
             for probability, heads in zip(*columns, strict=True)
         ]
@@ -183,8 +203,12 @@ class Pipeline:
                 scores += member.weight * logits
         return scores
 
-    def _score_head(self, head: Head, features: np.ndarray) -> np.ndarray:
-        log_odds = [e.slope * self._sum_members(e, features) + e.intercept for e in head.ensembles]
+    def _score_head(self, head: Head, cells: Cells) -> np.ndarray:
+        log_odds = []
+        for ensemble in head.ensembles:
+            scores = self._sum_members(ensemble, cells.features)
+            scores += sum(w * cells.logits[name] for name, w in ensemble.network_weights.items())
+            log_odds.append(ensemble.slope * scores + ensemble.intercept)
         return combine_classes(log_odds)
 
 
@@ -222,14 +246,17 @@ def read_patch(source: ImageSource, mpp: float | None, name: object = None) -> I
         return raster.cut(raster.bounds_px)
 
 
-def load(model: str | Path, device: str | None = None) -> Pipeline:
+def load(
+    model: str | Path, device: str | None = None, *, atypical: str | Path | None = None
+) -> Pipeline:
     """Opens a model. That needs no network, and runs no pickle.
 
     Args:
-        model: A bundle or a run folder, as a path or a URI.
+        model: "pretrained", or a bundle or a run folder, as a path or a URI.
         device: "cpu" or "cuda". By default, a GPU is used if it works.
+        atypical: A model of atypical patches, to take the place of that head.
 
     Raises:
         MitorayError: There is no whole model there, or the device cannot be used.
     """
-    return Pipeline(open_bundle(model), choose_device(device)).open()
+    return Pipeline(open_model(model, atypical), choose_device(device)).open()

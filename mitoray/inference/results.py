@@ -3,13 +3,14 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 from pydantic import BaseModel
 
 from mitoray.errors import UsageError
-from mitoray.inference.bundle import Manifest
+from mitoray.inference.bundle import ATYPICAL, Manifest
 from mitoray.inference.candidates import Cells
 from mitoray.inference.scanning import Scan
 
@@ -62,10 +63,19 @@ class Point(BaseModel, frozen=True):
 
 
 class Detection(Point, frozen=True):
-    """A cell with its outline. `heads` has the probability of each class of each further head."""
+    """A cell with its outline.
+
+    `atypical` is the probability that it is an atypical mitosis, were those as common as normal
+    ones. `heads` has the probability of each class of each other head.
+    """
 
     outline: list[tuple[float, float]]
+    atypical: float | None = None
     heads: dict[str, dict[str, float]] = {}
+
+    @property
+    def is_atypical(self) -> bool:
+        return (self.atypical or 0) >= 0.5
 
 
 class Hotspot(BaseModel, frozen=True):
@@ -84,6 +94,7 @@ class Detections(BaseModel, frozen=True):
     """An image's result. `origin` is the pixel where QuPath starts to count: a slide's bounds."""
 
     count: int
+    atypical_count: int | None = None
     detections: list[Detection]
     tissue_mm2: float
     density_per_mm2: float | None
@@ -121,18 +132,27 @@ class Classification(BaseModel, frozen=True):
     label: str
     positive: bool
     probability: float
+    atypical: float | None = None
     heads: dict[str, dict[str, float]] = {}
     model: str
 
 
-def list_heads(cells: Cells, manifest: Manifest) -> list[dict[str, dict[str, float]]]:
-    """Returns each cell's probabilities by head and class. One without features has none."""
-    rows: list[dict[str, dict[str, float]]] = [{} for _ in range(len(cells))]
+def list_heads(cells: Cells, manifest: Manifest) -> list[dict[str, Any]]:
+    """Returns each cell's `atypical` and `heads`. One that a head passed over lacks that head."""
+    rows: list[dict[str, Any]] = [{"heads": {}} for _ in range(len(cells))]
     for name, probabilities in cells.heads.items():
         for row, own in zip(rows, probabilities.round(4), strict=True):
             if np.isfinite(own).all():
-                row[name] = dict(zip(manifest.heads[name].classes, own.tolist(), strict=True))
+                by_class = dict(zip(manifest.heads[name].classes, own.tolist(), strict=True))
+                if name == ATYPICAL and manifest.tells_atypical:
+                    row[ATYPICAL] = by_class[ATYPICAL]
+                else:
+                    row["heads"][name] = by_class
     return rows
+
+
+def count_atypical(detections: Sequence[Detection]) -> int:
+    return sum(found.is_atypical for found in detections)
 
 
 def list_detections(cells: Cells, mpp: float, manifest: Manifest) -> list[Detection]:
@@ -142,7 +162,7 @@ def list_detections(cells: Cells, mpp: float, manifest: Manifest) -> list[Detect
     outlines = (cells.outlines_um / mpp).round(1).tolist()
     columns = places, cells.probabilities.tolist(), outlines, list_heads(cells, manifest)
     return [
-        Detection(x=x, y=y, probability=round(probability, 4), outline=outline, heads=heads)
+        Detection(x=x, y=y, probability=round(probability, 4), outline=outline, **heads)
         for (x, y), probability, outline, heads in zip(*columns, strict=True)
     ]
 

@@ -14,6 +14,9 @@ from mitoray.errors import MitorayError
 from mitoray.geometry import as_points
 
 DEFAULT_POSITIVE = ("mitosis", "mitoses", "mitose", "mitotic", "mitotic figure", "mitotic figures")
+ATYPICAL_MITOSIS = "mitosis: atypical"
+"""To QuPath, a subclass of mitosis."""
+
 _LOOKALIKES = ("look-alike", "look-alikes", "hard negative", "negative", "imposter", "impostor")
 DEFAULT_NEGATIVE = (
     *_LOOKALIKES,
@@ -40,7 +43,8 @@ class Vocabulary:
         self.contradictions = sorted(listed_positive & listed_negative)
         self.positive, self.negative = listed_positive, listed_negative
         if positive is None:
-            self.positive = frozenset(map(normalise_label, DEFAULT_POSITIVE)) - listed_negative
+            usual = frozenset(map(normalise_label, (*DEFAULT_POSITIVE, ATYPICAL_MITOSIS)))
+            self.positive = usual - listed_negative
         if negative is None:
             self.negative = frozenset(map(normalise_label, DEFAULT_NEGATIVE)) - listed_positive
         self.regions = frozenset(map(normalise_label, REGION)) - listed_positive - listed_negative
@@ -61,9 +65,10 @@ class Vocabulary:
 def canonicalise_labels(labels: Iterable[str]) -> tuple[str, ...]:
     """Returns labels in a form to compare, in which every spelling of mitosis is one label."""
     usual = set(map(normalise_label, DEFAULT_POSITIVE))
-    return tuple(
-        sorted({"mitosis" if word in usual else word for word in map(normalise_label, labels)})
-    )
+    words = {"mitosis" if word in usual else word for word in map(normalise_label, labels)}
+    if "mitosis" in words:
+        words.discard(normalise_label(ATYPICAL_MITOSIS))
+    return tuple(sorted(words))
 
 
 FARTHEST_PX = 1e9

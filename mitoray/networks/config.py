@@ -16,7 +16,6 @@ from pydantic import (
     StringConstraints,
     ValidationError,
     WrapValidator,
-    field_validator,
 )
 
 from mitoray.settings import Settings
@@ -78,11 +77,12 @@ class RefereeConfig(SegmenterConfig):
 
     crop_um: ClassVar[int] = 16
 
+    mpp: float = 0.25
     orientations: Literal[1, 2, 4, 8] = 2
 
 
 class SegmenterSettings(SegmenterConfig):
-    """`steps: auto` follows the data's size."""
+    """`steps: auto` follows the data's size. Only a base model's segmenter can do with none."""
 
     weights: str = "pretrained"
     steps: Steps = "auto"
@@ -97,13 +97,6 @@ class SegmenterSettings(SegmenterConfig):
     def crops_per_step(self) -> int:
         """The batch size. PSPNet's crops have twice the area, so it takes half as many."""
         return self.batch_size or (16 if self.name == "pspnet" else 32)
-
-    @field_validator("steps")
-    @classmethod
-    def _require_steps(cls, steps: Steps) -> Steps:
-        if not steps:
-            raise ValueError("the segmenter needs at least one")
-        return steps
 
 
 class _BackboneShape(Settings):

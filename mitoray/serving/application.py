@@ -15,6 +15,7 @@ from ray import serve
 from mitoray.cluster.placement import Capacity
 from mitoray.cluster.ray_internals import HEAD, find_serve_client, list_ended_jobs
 from mitoray.errors import UsageError
+from mitoray.inference.bundle import locate_model
 from mitoray.serving.deployments import Classification, Segmentation
 from mitoray.serving.guard import TOKEN_VARIABLE
 from mitoray.serving.ingress import Ingress
@@ -35,6 +36,7 @@ class AppSettings(Settings):
     """
 
     model: str
+    atypical: str | None = None
     cpus: float = Field(0, ge=0)
     gpus: float = Field(0, ge=0, le=1)
     max_replicas: int = Field(1, ge=1)
@@ -46,7 +48,8 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
 
     The ingress alone reads the model: on `node`, or else (but for a URI) on the head.
     """
-    model = as_path(settings.model).absolute()
+    model = locate_model(settings.model).absolute()
+    atypical = settings.atypical and str(as_path(settings.atypical).absolute())
     beside_model = dict[str, Any]()
     if node:
         beside_model = {"label_selector": {"ray.io/node-id": node}}
@@ -79,7 +82,7 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     )
     deployments = deploy(Segmentation, busy=3), deploy(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
-    return ingress(Ingress).bind(*deployments, str(model), token, settings.max_requests)
+    return ingress(Ingress).bind(*deployments, str(model), atypical, token, settings.max_requests)
 
 
 COMMANDS_APP = re.compile(r"(?P<job>[0-9a-f]{8})-[0-9a-f]{4}-mitoray")

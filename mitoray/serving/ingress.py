@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -15,7 +16,8 @@ from ray.serve.handle import DeploymentHandle
 from mitoray.device import keep_freed_memory
 from mitoray.errors import MitorayError
 from mitoray.inference import results
-from mitoray.inference.bundle import Bundle, open_bundle
+from mitoray.inference.bundle import Bundle
+from mitoray.inference.head_models import open_model
 from mitoray.inference.pipeline import Pipeline
 from mitoray.serving.deployments import Release, Upload, enter_replica
 from mitoray.serving.guard import Gate, UnavailableError
@@ -60,6 +62,7 @@ class Ingress(Backend):
         segmentation: DeploymentHandle,
         classification: DeploymentHandle,
         model: str,
+        atypical: str | None,
         token: str | None,
         max_requests: int,
     ) -> None:
@@ -68,11 +71,11 @@ class Ingress(Backend):
         self.deployments = {"segmentation": segmentation, "classification": classification}
         self.proposer, self.judge = segmentation.propose, classification.judge
         self.classifier = classification.classify
-        self.model = model
+        self.open_model = partial(open_model, model, atypical)
         self.gate = Gate(token, max_requests)
         self.metrics = Metrics()
         self.refused: str | None = None
-        await self._release(await asyncio.to_thread(open_bundle, model))
+        await self._release(await asyncio.to_thread(self.open_model))
         self.watcher = asyncio.create_task(self._watch())
 
     async def _release(self, bundle: Bundle) -> None:
@@ -91,7 +94,7 @@ class Ingress(Backend):
         while True:
             await asyncio.sleep(WATCH_S)
             try:
-                bundle = await asyncio.to_thread(open_bundle, self.model)
+                bundle = await asyncio.to_thread(self.open_model)
                 if (model := bundle.manifest.model_id) != self.served.release.model:
                     looks[model] += 1
                     if looks[model] > 2 and looks[model] % RETRY_LOOKS:

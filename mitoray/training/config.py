@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StringConstraints, field_validator, model_validator
+from pydantic import ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from mitoray.classifiers.kinds import SPACES, ClassifierSettings, MemberKind, Parameters
 from mitoray.cluster.placement import Resources
 from mitoray.errors import UsageError
+from mitoray.inference.bundle import PRETRAINED
 from mitoray.io.folders import Folder
 from mitoray.io.marks import normalise_label
 from mitoray.networks.config import (
@@ -77,6 +78,7 @@ class SearchSettings(Settings):
 
 
 Values = dict[str, Any]
+NO_BASE = "none"
 
 PRESETS: dict[str, Values] = {
     "default": {},
@@ -86,6 +88,7 @@ PRESETS: dict[str, Values] = {
         "search": {"trials": 40},
     },
     "ahbatl": {
+        "from": NO_BASE,
         "segmenter": {"name": "pspnet", "channels": 48},
         "backbone": {"name": "resnet50.a1_in1k"},
         "finetune": {"epochs": 6, "optimiser": "adamax"},
@@ -93,6 +96,7 @@ PRESETS: dict[str, Values] = {
         "search": {"name": "ahba"},
     },
     "mnsc": {
+        "from": NO_BASE,
         "segmenter": {"name": "unet", "channels": 48},
         "backbone": {"name": "legacy_xception.tf_in1k", "neck": True},
         "finetune": {"epochs": 6},
@@ -129,7 +133,10 @@ class HeadSettings(Settings):
 
 
 class Config(Settings):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     preset: str = "default"
+    base: str = Field(PRETRAINED, alias="from")
     data: tuple[Folder, ...] = ()
     test: tuple[Folder, ...] = ()
     mpp: float | None = None
@@ -150,7 +157,6 @@ class Config(Settings):
         return self
 
 
-
 def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
     """Merges layers of settings, of which later ones win key by key. A key may be a dotted path."""
     result = dict(base)
@@ -169,7 +175,7 @@ def read_config_file(path: Path) -> Values:
     """Reads a configuration. A relative folder is sought beside it, then in the working one."""
     if not path.is_file():
         raise UsageError(f"{path}: no such configuration file. Check the path.")
-    values = merge_settings({}, read_mapping(path))
+    values = migrate_config(merge_settings({}, read_mapping(path)))
     for key in ("data", "test"):
         if key in values:
             values[key] = [
@@ -177,6 +183,21 @@ def read_config_file(path: Path) -> Values:
             ]
     validate(Config, values, path)
     return values
+
+
+def migrate_config(values: Values) -> Values:
+    """Converts settings of mitoray 0.3.0. A referee that trained becomes a backbone that does."""
+    if not isinstance(referee := values.get("referee"), dict):
+        return values
+    values = {"from": NO_BASE} | {key: own for key, own in values.items() if key != "referee"}
+    if not referee.get("steps") or values.get("finetune", {}).get("epochs"):
+        return values
+    shape = {"encoder": "name", "weights": "weights", "orientations": "orientations"}
+    backbone = {new: referee[old] for old, new in shape.items() if old in referee}
+    recipe = ("steps", "batch_size", "learning_rate", "stain_jitter")
+    finetune = {name: referee[name] for name in recipe if referee.get(name) is not None}
+    values.pop("backbone", None)
+    return merge_settings(values, FOR_MIXED_DATA, {"backbone": backbone, "finetune": finetune})
 
 
 def list_folder_entries(listed: Any) -> list[Values]:
@@ -210,14 +231,10 @@ def resolve(values: Values, defaults: Values | None = None) -> Config:
     preset = str(values.get("preset", "default"))
     if preset not in PRESETS:
         raise UsageError(f"There is no preset '{preset}'. Use one of: {', '.join(PRESETS)}.")
+    if "referee" in values:
+        raise UsageError(
+            "The referee is now part of the backbone. Write finetune.steps for referee.steps, and"
+            " backbone.name for referee.encoder."
+        )
     layers = merge_settings(defaults or {}, PRESETS[preset], values)
     return validate(Config, layers, "Configuration")
-
-
-def check_finetuning(config: Config) -> None:
-    """Refuses settings that contradict each other once every default is in."""
-    finetune = config.finetune
-    if config.backbone.neck and not (finetune.epochs or finetune.steps):
-        raise UsageError("backbone.neck starts untrained. Set finetune.epochs above 0.")
-    if finetune.epochs and finetune.steps:
-        raise UsageError("finetune.epochs and finetune.steps are both set. Make one of them 0.")

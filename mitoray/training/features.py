@@ -12,6 +12,7 @@ from mitoray.data.samples import Field, Patch, Sample, View, count_positives
 from mitoray.data.splits import Folds
 from mitoray.errors import MitorayError
 from mitoray.evaluation.metrics import Outcome, Ranking, label_candidates, match_outcome
+from mitoray.geometry import MATCH_RADIUS_UM, distances
 from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import Extractor
@@ -25,7 +26,11 @@ from mitoray.training.plan import Plan
 from mitoray.training.stages import Context, Output, Stage
 
 NETWORKS = ("segmenter", "referee", "backbone")
+NETWORK_STAGES = ("base", *NETWORKS)
 HIGHEST_CANDIDATE_LOGIT = -3.0
+CANDIDATE_RECALL, MOST_CANDIDATES_PER_MM2 = 0.98, 1000
+"""The threshold is lowered until it holds this share of the mitoses, or lets so many through."""
+
 ROW_BYTES = 6200  # of the default backbone's features
 PATCHES_IN_A_REFERENCE = 256
 FEW_ROWS = 20.0
@@ -142,7 +147,7 @@ class FeaturesStage(Stage):
     """Sets the candidates' threshold, chooses the table's views, and caches their features."""
 
     name = "features"
-    inputs = NETWORKS
+    inputs = NETWORK_STAGES
 
     @property
     def is_wanted(self) -> bool:
@@ -157,7 +162,10 @@ class FeaturesStage(Stage):
     def estimate_stored_bytes(self) -> int:
         def count_rows(samples: Sequence[Sample]) -> float:
             fields = [sample for sample in samples if isinstance(sample, Field)]
-            candidates = self.config.segmenter.candidates_per_mitosis * count_positives(fields)
+            candidates = max(
+                self.config.segmenter.candidates_per_mitosis * count_positives(fields),
+                MOST_CANDIDATES_PER_MM2 * sum(field.area_mm2 for field in fields),
+            )
             return candidates + len(samples) - len(fields)
 
         classifier = self.config.classifier
@@ -169,15 +177,11 @@ class FeaturesStage(Stage):
         output = Output()
         views = self.plan.list_views()
         if fields := self.plan.training.fields:
-            cache = FeatureCache(context, context.read_outputs(["segmenter"]))
-            peaks = cache.extract(
-                list(map(View, fields)),
-                "Finding candidates",
-                lambda own: own.cells.logits["segmenter"],
-            )
-            threshold = choose_candidate_logit(peaks, self.plan)
+            cache = FeatureCache(context, inputs.keep_segmenter())
+            peaks = cache.extract(list(map(View, fields)), "Finding candidates", lambda f: f.cells)
+            threshold = self._choose_candidate_logit(dict(zip(fields, peaks, strict=True)), inputs)
             rows = {
-                field: int(np.sum(own > threshold))
+                field: int(np.sum(own.logits["segmenter"] > threshold))
                 for field, own in zip(fields, peaks, strict=True)
             }
             output.manifest["inference"] = {"candidate_logit": threshold}
@@ -185,13 +189,29 @@ class FeaturesStage(Stage):
             views = [views[index] for index in chosen]
         cache = FeatureCache(context, Output.merge([inputs, output]))
         cache.extract(views, "Features", lambda _: None)
-        if fields and self.config.finetune.steps and (patches := self.plan.training.patches):
+        has_learnt_patches = self.config.finetune.steps and not inputs.is_inherited("backbone")
+        if fields and has_learnt_patches and (patches := self.plan.training.patches):
             some = patches[:: -(-len(patches) // PATCHES_IN_A_REFERENCE)]
             found = cache.extract(list(map(View, some)), "Measuring the patches", lambda own: own)
             features = Cells.join([own.cells for own in found]).features
             reference = fit_reference([own.stain for own in found], features)
             output.manifest["references"] = [reference.model_dump()]
         return output
+
+    def _choose_candidate_logit(self, peaks: dict[Field, Cells], inputs: Output) -> float:
+        """Returns the threshold on the segmenter's peaks, which recall on unseen fields lowers."""
+        logits = [cells.logits["segmenter"] for cells in peaks.values()]
+        if inputs.is_inherited("segmenter"):
+            highest, unseen = inputs.manifest["inference"]["candidate_logit"], list(peaks)
+        else:
+            highest = find_logit_per_mitosis(logits, self.plan)
+            unseen = [field for field in peaks if field in self.plan.validation]
+        held = [list_best_logits(peaks[field], field.positives_um) for field in unseen]
+        if not len(best := np.concatenate([[], *held])):
+            return float(highest)
+        by_recall = np.quantile(best, 1 - CANDIDATE_RECALL, method="lower") - 0.5
+        most = MOST_CANDIDATES_PER_MM2 * sum(field.area_mm2 for field in peaks)
+        return float(min(highest, max(by_recall, find_nth_logit(logits, round(most)))))
 
     def _choose_views(self, views: Sequence[View], rows: dict[Field, int]) -> list[int]:
         """Returns the numbers of the views that fit in `max_rows`: originals first, then copies.
@@ -217,16 +237,24 @@ class FeaturesStage(Stage):
         return chosen
 
 
-def choose_candidate_logit(peak_logits: Sequence[np.ndarray], plan: Plan) -> float:
-    """Returns the logit that lets a fixed number of the fields' peaks through for each mitosis.
-
-    Recall would be no guide: on the segmenter's own training images it is near perfect at any.
-    """
-    logits = np.sort(np.concatenate(peak_logits))[::-1]
+def find_logit_per_mitosis(peak_logits: Sequence[np.ndarray], plan: Plan) -> float:
+    """Returns the logit that lets a fixed number of the fields' peaks through for each mitosis."""
     mitoses = count_positives(plan.training.fields)
     wanted = round(plan.config.segmenter.candidates_per_mitosis * mitoses)
-    lowest = InferenceSettings().candidate_logit
-    return min(HIGHEST_CANDIDATE_LOGIT, float(logits[wanted:].max(initial=lowest)))
+    return min(HIGHEST_CANDIDATE_LOGIT, find_nth_logit(peak_logits, wanted))
+
+
+def find_nth_logit(peak_logits: Sequence[np.ndarray], count: int) -> float:
+    """Returns the threshold above which `count` peaks lie, or the lowest that there is."""
+    logits = np.sort(np.concatenate(peak_logits))[::-1]
+    return float(logits[count:].max(initial=InferenceSettings().candidate_logit))
+
+
+def list_best_logits(peaks: Cells, mitoses_um: np.ndarray) -> np.ndarray:
+    """Returns the logit of the best peak on each mitosis that has any."""
+    is_on = distances(mitoses_um, peaks.points_um) <= MATCH_RADIUS_UM
+    best = np.where(is_on, peaks.logits["segmenter"], -np.inf).max(axis=1, initial=-np.inf)
+    return np.asarray(best[np.isfinite(best)])
 
 
 @dataclass(frozen=True)
@@ -334,10 +362,14 @@ def load_table(cache: FeatureCache, plan: Plan) -> FeatureTable:
     table = build_table(cache, found, labels, plan.folds, plan.config.seed)
     for fold in table.folds:
         _require_both_classes(labels[fold.fitted])
-    if not plan.training.fields:
-        return table
-    folds = [fold.keep(lambda sample: isinstance(sample, Field)) for fold in table.folds]
-    return replace(table, folds=folds, is_detection=True)
+    folds = table.folds
+    if "backbone" in plan.inherited and not cache.inputs.is_inherited("backbone"):
+        # Now that it is adapted, it remembers all but the validation images.
+        unseen = (fold.keep(plan.validation.__contains__) for fold in folds)
+        folds = [fold for fold in unseen if fold.positives]
+    if plan.training.fields:
+        folds = [fold.keep(lambda sample: isinstance(sample, Field)) for fold in folds]
+    return replace(table, folds=folds, is_detection=bool(plan.training.fields))
 
 
 def _require_both_classes(labels: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from mitoray.inference.pipeline import Pipeline
 from mitoray.progress import log
 from mitoray.storage import compute_key, is_remote, require_space, require_temporary_space
 from mitoray.training import history
+from mitoray.training.base import BaseStage
 from mitoray.training.config import Config, merge_settings
 from mitoray.training.features import Extracted, FeatureCache, FeaturesStage, load_table
 from mitoray.training.heads import HeadStage
@@ -31,6 +32,7 @@ LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxrun
 def list_stages(plan: Plan) -> list[Stage]:
     """Returns a run's stages, in order. Nothing else lists them."""
     stages = [
+        BaseStage(plan),
         SegmenterStage(plan),
         BackboneStage(plan),
         FeaturesStage(plan),
@@ -54,6 +56,7 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
             history.keep_current(run)
             before = run.bundle()
             earlier = run.record() if before else record
+            record.predates_base = earlier.predates_base
             run.note_progress(record)
             _run_stages(due, context)
             if not record.journal and SearchStage.name in keys:
@@ -61,6 +64,7 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
             if before and before.manifest.origin.recipe == record.recipe:
                 bundle = before  # the one to be made, or a better one from `tune`
                 record.curves = earlier.curves
+                record.model_notes = earlier.model_notes
             else:
                 bundle = _pack(context, context.read_outputs(keys))
             _install(context, bundle, "train")
@@ -78,13 +82,17 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         if bundle is None or bundle.manifest.origin.recipe != record.recipe:
             raise UsageError(f"{run.folder}: is not trained yet. Repeat its 'mitoray train' first.")
         if not record.folds.groups:
-            raise UsageError(f"{run.folder}: has too few images to score a trial. Add more data.")
+            raise UsageError(
+                f"{run.folder}: has too few annotated images to score a trial. Add more of them."
+            )
         migrate_folder(run, workers)
         context = Context(run, record := run.record(), workers)
         stages = [stage for stage in list_stages(record) if not isinstance(stage, SearchStage)]
         _run_stages(_prepare_stages(stages, context), context)
         history.keep_current(run)
-        inputs = context.read_outputs(stage.name for stage in stages)
+        inputs = context.read_outputs(
+            name for name in record.stage_keys if name != SearchStage.name
+        )
         selection = ModelSelection(inputs, context, config)
         record.journal = selection.table.key
 
@@ -98,14 +106,8 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
         selection.run_trials({kind: record.tuning.targets[kind] for kind in classifier.kinds})
         record.tuning = None
 
-        best = selection.choose(own_trials_only=False)
-        current = selection.recover_blend(bundle.manifest.ensemble)
-        scores = f"the search reached {best.score:.4f} against its {current.score:.4f}"
-        if best.beats(current):
-            log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
-            bundle = _pack(context, Output.merge([inputs, selection.fit(best)]))
-        else:
-            log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
+        if better := selection.find_better(bundle.manifest):
+            bundle = _pack(context, Output.merge([inputs, better]))
         _install(context, bundle, "tune")
 
 
@@ -159,7 +161,8 @@ def _pack(context: Context, output: Output) -> Bundle:
         "versions": {"mitoray": __version__} | versions,
     }
     own = {"positive": record.training.positive, "origin": origin}
-    manifest = Manifest.model_validate(merge_settings(output.manifest, own))
+    manifest = Manifest.model_validate(merge_settings(output.manifest, own)).share_backbones()
+    record.model_notes = output.notes
     record.curves = output.curves
     record.quality = None
     return write_bundle(context.run.model_folder(manifest.model_id), manifest, output.files)

@@ -11,6 +11,7 @@ from mitoray.errors import UsageError
 from mitoray.inference.bundle import Ensemble, Head
 from mitoray.inference.pipeline import combine_classes
 from mitoray.io.marks import normalise_label
+from mitoray.numerics import logit
 from mitoray.training.config import PLAIN_ROWS
 from mitoray.training.ensembles import LINEAR, Blend, ScoredMember, fit_calibration
 from mitoray.training.features import FeatureCache, build_table, halve_precision
@@ -20,9 +21,12 @@ from mitoray.training.trials import Objective
 
 
 class HeadStage(Stage):
-    """Fits each class against the rest, to the cells whose label is one of the head's classes."""
+    """Fits each class against the rest, to the cells whose label is one of the head's classes.
 
-    inputs = ("backbone",)
+    The probabilities are those that would hold if the classes were equally common.
+    """
+
+    inputs = ("base", "backbone")
 
     def __init__(self, plan: Plan, head: str) -> None:
         super().__init__(plan)
@@ -60,7 +64,9 @@ class HeadStage(Stage):
                 )
 
     def run(self, inputs: Output, context: Context) -> Output:
-        cache = FeatureCache(context, inputs)
+        backbone = inputs.manifest["networks"]["backbone"]
+        own = {"networks": {"backbone": backbone}, "inference": {"rejected_logit": -1e9}}
+        cache = FeatureCache(context, Output(manifest=own, files=inputs.files))
         workers = context.workers
         kind = self.settings.classifier
         views = list(map(View, self.samples))
@@ -70,20 +76,24 @@ class HeadStage(Stage):
         folds = self._split()
         ensembles, outputs, log_odds = [], [], []
         table = build_table(cache, found, classes == 0, folds, self.config.seed)
+        scored = np.concatenate([fold.predicted for fold in table.folds])
         for number in range(len(names)) if len(names) > 2 else [1]:
             table = replace(table, labels=classes == number)
             trial = partial(Objective(table, workers.device).run_trial, kind, self.parameters)
             logits = workers.call(f"Scoring {names[number]}", trial).logits
-            slope, intercept = fit_calibration(logits, table.labels)
+            slope, intercept = fit_calibration(logits[scored], table.labels[scored])
+            intercept -= float(logit(np.clip(table.labels[scored].mean(), 1e-3, 1 - 1e-3)))
             blend = Blend(table, [ScoredMember(kind, self.parameters, logits)])
             members, output = blend.fit(workers)
             ensembles.append(Ensemble(members=members, slope=slope, intercept=intercept))
             outputs.append(Output(files=output.files))
             log_odds.append(slope * logits + intercept)
-        called = (combine_classes(log_odds) / np.bincount(classes)).argmax(axis=1)
-        recalls = np.bincount(classes, called == classes) / np.bincount(classes)
+        is_right = combine_classes(log_odds).argmax(axis=1) == classes
+        recalls = np.bincount(classes[scored], is_right[scored]) / np.bincount(classes[scored])
         accuracy = float(recalls.mean()) if folds.groups else None
-        head = Head(classes=names, ensembles=ensembles, balanced_accuracy=accuracy)
+        head = Head(
+            classes=names, ensembles=ensembles, balanced_accuracy=accuracy, backbone=backbone
+        )
         return Output.merge([*outputs, Output(manifest={"heads": {self.head: head.model_dump()}})])
 
     def _split(self) -> Folds:
@@ -93,5 +103,10 @@ class HeadStage(Stage):
         cases = [sample.case for sample in self.samples]
         rarest = counts[:, counts.sum(axis=0).argmin()].tolist()
         groups = deal_folds(cases, rarest, self.config.search.folds, self.config.seed)
+        if self.config.finetune.steps and self.plan.validation.unit == "case":
+            # The backbone may have learnt these classes from all other cases.
+            held_out = [case for group in self.plan.validation.groups for case in group]
+            if counts[np.isin(cases, held_out)].sum(axis=0).all():
+                groups = [held_out]
         is_whole = all(counts[~np.isin(cases, group)].sum(axis=0).all() for group in groups)
         return Folds("case", groups if is_whole else ())

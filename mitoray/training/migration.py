@@ -18,11 +18,12 @@ from mitoray.geometry import as_points, distances
 from mitoray.inference.bundle import MANIFEST, open_bundle
 from mitoray.numerics import Curve
 from mitoray.storage import compute_key, link_or_copy, read_if_present, read_whole
+from mitoray.training.config import migrate_config
 from mitoray.training.features import (
     NETWORKS,
     Arrays,
     FeatureCache,
-    choose_candidate_logit,
+    find_logit_per_mitosis,
     load_table,
     locate_entry,
     read_arrays,
@@ -51,7 +52,10 @@ def migrate_record(old: dict[str, Any], folder: Path) -> Record:
     keys = {name: old[f"{name}_key"] for name in NETWORKS if old[f"{name}_key"]}
     study = old["study"] or ""
     keys |= {"features": compute_key(study), "search": compute_key(study)}
-    common = {name: old[name] for name in ("config", "synthetic", "tuning")}
+    # The run keeps its networks, so its referee's settings are simply dropped.
+    config = migrate_config(old["config"] | {"referee": {}})
+    common = {"config": config, "predates_base": True}
+    common |= {name: old[name] for name in ("synthetic", "tuning")}
     record = Record(**common, **data, stage_keys=keys, recipe="", journal=study)
     validation, record.folds = plan_splits(record.training, record.config)
     if not record.training.fields:  # a segmenter trained on every field
@@ -143,7 +147,7 @@ def _convert_features(context: Context, networks: dict[str, list[Any]]) -> Outpu
     threshold = -np.inf
     if fields := record.training.fields:
         peaks = [read("peaks", View(field), networks["segmenter"])["logits"] for field in fields]
-        threshold = choose_candidate_logit(peaks, record)
+        threshold = find_logit_per_mitosis(peaks, record)
         output.manifest["inference"] = {"candidate_logit": threshold}
     cache = FeatureCache(context, Output.merge([context.read_outputs(networks), output]))
     embedders = [networks[name] for name in ("backbone", "referee") if name in networks]

@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mitoray.data.samples import Sample
+from mitoray.data.samples import Sample, count_positives
 from mitoray.data.tile_cache import measure_cache
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import name_file
 from mitoray.networks.config import (
     BackboneConfig,
     SegmenterConfig,
+    Steps,
 )
 from mitoray.numerics import Curve
 from mitoray.progress import log, show_progress
 from mitoray.storage import compute_key, digest_file, reach_path, read_if_present, write_atomically
+from mitoray.training.base import measure_gain, rank_by_network
 from mitoray.training.recipes import (
     Recipe,
     make_backbone_recipe,
@@ -33,6 +35,9 @@ NETWORK_BYTES = 10**8
 """About what a default network takes on disk, with its copies."""
 
 MAX_GRAPH_BYTES = 2 * 10**9  # protobuf's limit on one ONNX file
+FEWEST_TO_ADAPT = 30
+"""Fewer held-out positives could not show a gain, so `steps: auto` then leaves a network alone."""
+
 CROPS_PER_GPU = 32
 """By default a batch is spread over GPUs no thinner than this, or they would mostly wait."""
 
@@ -40,10 +45,24 @@ CROPS_PER_GPU = 32
 class NetworkStage(Stage):
     """Builds a network from its first weights, trains it if it has samples, and exports it.
 
-    The weights are loaded here, before any work, so workers need no access to a model hub.
+    The weights are loaded here, before any work, so workers need no access to a model hub. An
+    inherited network is replaced only if the validation images show a gain.
     """
 
     title: str
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.name in self.plan.inherited
+
+    def can_adapt(self, steps: Steps) -> bool:
+        """Tells whether adapting is asked for, and could be shown to gain."""
+        held_out = [
+            sample for sample in self.plan.training.scored if sample in self.plan.validation
+        ]
+        return bool(steps) and count_positives(held_out) >= (
+            FEWEST_TO_ADAPT if steps == "auto" else 1
+        )
 
     @property
     def settings(self) -> Any:
@@ -95,8 +114,13 @@ class NetworkStage(Stage):
             )
 
     def run(self, inputs: Output, context: Context) -> Output:
+        from safetensors.torch import load
+
         from mitoray.networks.torch_support import export
 
+        if self.is_inherited:
+            stored = inputs.manifest["networks"][self.name]
+            self.network.load_state_dict(load(inputs.files[stored["safetensors"]]))
         curves = {self.title: self._train(inputs, context)} if self.samples else {}
         network, config = self.network, self.network.config
         del self.network, self.recipe
@@ -105,20 +129,39 @@ class NetworkStage(Stage):
         stored = {"config": config.model_dump(mode="json"), **names}
         stored["channels"] = getattr(network, "channels", ())
         files = {name: contents[kind] for kind, name in names.items()}
-        return Output(manifest={"networks": {self.name: stored}}, files=files, curves=curves)
+        output = Output(manifest={"networks": {self.name: stored}}, files=files, curves=curves)
+        return self._keep_if_better(inputs, output, context) if self.is_inherited else output
+
+    def _keep_if_better(self, inputs: Output, adapted: Output, context: Context) -> Output:
+        options = inputs, Output.merge([inputs, adapted])
+        gain, is_clear = measure_gain(*(rank_by_network(context, o, self.name) for o in options))
+        told = f"Adapting the {self.name} changed its held-out average precision by {gain:+.3f}"
+        if not is_clear:
+            return Output(notes=[f"{told}, which is no clear gain. It stays the base model's."])
+        adapted.notes = [f"{told}."]
+        adapted.details["inherited"] = [n for n in inputs.details["inherited"] if n != self.name]
+        if self.name == "backbone":
+            adapted.manifest["references"] = []
+        return adapted
+
+    @property
+    def first_weights(self) -> str:
+        """What the network is built with. An inherited one gets its weights when the stage runs."""
+        return "random" if self.is_inherited else self.settings.weights
 
     def _train(self, inputs: Output, context: Context) -> Curve:
         """Trains the network in place. An earlier segmenter in `inputs` mines for it."""
         from mitoray.training.trainer import TrainingTask
 
         run, workers, recipe = context.run, context.workers, self.recipe
+        has_miner = self.name != "segmenter" and self.plan.training.trains_detector
         temporary = Path(f"mitoray-tiles-{compute_key(str(run.folder.absolute()))}")
         task = TrainingTask(
             label=f"Training the {self.name}",
             recipe=recipe,
             samples=[sample for sample in self.samples if sample not in self.plan.validation],
             validation=[sample for sample in self.samples if sample in self.plan.validation],
-            miner=inputs.make_extractor(workers.device) if inputs.files else None,
+            miner=inputs.keep_segmenter().make_extractor(workers.device) if has_miner else None,
             seed=self.config.seed,
             device=workers.device,
             tile_folder=run.find_tile_folder(workers.address) or temporary,
@@ -156,15 +199,18 @@ class _CheckpointFile:
 class SegmenterStage(NetworkStage):
     name = "segmenter"
     title = "Segmenter"
+    inputs = ("base",)
 
     @property
     def is_wanted(self) -> bool:
+        if self.is_inherited:
+            return self.can_adapt(self.settings.steps)
         return self.plan.training.trains_detector
 
     def build_network(self) -> Any:
         from mitoray.networks.segmenter import SegmenterNetwork
 
-        return SegmenterNetwork(self.settings.narrow(SegmenterConfig), self.settings.weights)
+        return SegmenterNetwork(self.settings.narrow(SegmenterConfig), self.first_weights)
 
     def make_recipe(self) -> Recipe:
         return make_segmenter_recipe(self.network, self.plan)
@@ -178,7 +224,11 @@ class BackboneStage(NetworkStage):
 
     @property
     def inputs(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("segmenter",) if self.samples else ()
+        return ("base", "segmenter") if self.samples else ()
+
+    @property
+    def is_wanted(self) -> bool:
+        return not self.is_inherited or self.can_adapt(self.config.finetune.steps)
 
     @property
     def samples(self) -> Sequence[Sample]:
@@ -206,7 +256,7 @@ class BackboneStage(NetworkStage):
 
         shape = self.settings.model_dump(exclude={"weights"})
         config = BackboneConfig(**shape, logit=bool(self.config.finetune.steps))
-        network = BackboneNetwork(config, self.settings.weights)
+        network = BackboneNetwork(config, self.first_weights)
         if sum(weights.nbytes for weights in network.parameters()) > MAX_GRAPH_BYTES:
             raise UsageError(
                 f"'{self.settings.name}' has over 2 GB of weights up to its last used layer."

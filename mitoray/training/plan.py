@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from mitoray.data.discovery import check_shared_mpp, read_dataset
 from mitoray.data.samples import Dataset, Sample, View, count_positives
 from mitoray.data.splits import Folds, set_aside, split
-from mitoray.data.synthetic import is_synthetic
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
-from mitoray.training.config import check_finetuning, FOR_MIXED_DATA, FOR_PATCHES, Config, Values, resolve
+from mitoray.training.config import Config, Values, resolve
+from mitoray.training.defaults import check_steps, resolve_for
 
 CASES_TO_SPARE = 10
 
@@ -20,13 +20,14 @@ class Plan(BaseModel):
     """A configuration with its data, and how that is split.
 
     No stage sees `test`. Within `training`, no network sees `validation`, so their scores there are
-    as on new images. `folds` score the trials.
+    as on new images. `folds` score the trials. The `inherited` networks come from the base model.
     """
 
     config: Config
     training: Dataset
     test: Dataset
-    synthetic: bool = False
+    base_id: str | None = None
+    inherited: tuple[str, ...] = ()
     validation: Folds = Folds("case")
     folds: Folds = Folds("case")
 
@@ -64,7 +65,8 @@ class Plan(BaseModel):
                 "There are too few cases to cross-validate by case, so the search split the images."
                 " Its score says nothing of other patients or stainings."
             )
-        if self.folds.groups and self.training.fields and not self.validation.groups:
+        is_trained = self.training.fields and "segmenter" not in self.inherited
+        if self.folds.groups and is_trained and not self.validation.groups:
             notes.append(
                 "The segmenter trained on the images that set the threshold, which may therefore be"
                 " too high for new ones. Run 'mitoray calibrate' on other cases."
@@ -82,8 +84,8 @@ def make_plan(values: Values) -> Plan:
     config = resolve(values)
     check_shared_mpp(config.data + config.test, config.mpp)
     training = read_dataset(config.data, config.mpp, for_training=True)
-    config = resolve_for(training, values)
-    check_finetuning(config)
+    config, base_id, inherited = resolve_for(training, values)
+    check_steps(config, inherited)
     test = training.with_samples(())
     if config.test:
         test = read_dataset(config.test, config.mpp)
@@ -93,8 +95,8 @@ def make_plan(values: Values) -> Plan:
         spared = set_aside(training.scored, config.holdout, config.seed, "case")
         test = training.with_samples([s for s in training.scored if s in spared])
         training = training.with_samples([s for s in training.samples if s not in spared])
-    _check_classes(training, config)
-    validation, folds = plan_splits(training, config)
+    _check_classes(training, config, inherited)
+    validation, folds = plan_splits(training, config, inherited)
     absolute = {
         key: tuple(folder.model_copy(update={"path": folder.path.absolute()}) for folder in folders)
         for key, folders in (("data", config.data), ("test", config.test))
@@ -103,35 +105,30 @@ def make_plan(values: Values) -> Plan:
         config=config.model_copy(update=absolute),
         training=_make_absolute(training),
         test=_make_absolute(test),
-        synthetic=is_synthetic(config.data),
+        base_id=base_id,
+        inherited=inherited,
         validation=validation,
         folds=folds,
     )
 
 
-def resolve_for(data: Dataset, values: Values) -> Config:
-    """Completes settings with the defaults that suit the kind of data."""
-    plain = resolve(values)
-    if not data.trains_detector:
-        return resolve(values, FOR_PATCHES)
-    is_mixed = len(data.fields) < len(data.samples)
-    return resolve(values, FOR_MIXED_DATA) if is_mixed and not plain.finetune.epochs else plain
-
-
-def plan_splits(data: Dataset, config: Config) -> tuple[Folds, Folds]:
+def plan_splits(
+    data: Dataset, config: Config, inherited: Sequence[str] = ()
+) -> tuple[Folds, Folds]:
     """Returns the validation cases and the search's folds.
 
     A fine-tuned backbone remembers its training images, so the folds then lie within validation.
+    Whether an inherited one will be fine-tuned is not known yet.
     """
     samples, count, seed = data.scored, config.search.folds, config.seed
     if not data.has_truth:
         return set_aside(samples, config.segmenter.validation_share, seed), Folds("case")
-    if config.finetune.epochs or config.finetune.steps:
+    if (config.finetune.epochs or config.finetune.steps) and "backbone" not in inherited:
         validation = set_aside(samples, config.finetune.scoring_share, seed)
         folds = split([s for s in samples if s in validation], count, seed, validation.unit)
         return validation, folds if folds.groups else validation
     folds = split(samples, count, seed)
-    share = config.segmenter.validation_share if data.fields else 0
+    share = config.segmenter.validation_share if data.fields or inherited else 0
     return set_aside(samples, share, seed, folds.unit), folds
 
 
@@ -139,7 +136,7 @@ def _make_absolute(data: Dataset) -> Dataset:
     return data.with_samples([dataclasses.replace(s, path=s.path.absolute()) for s in data.samples])
 
 
-def _check_classes(training: Dataset, config: Config) -> None:
+def _check_classes(training: Dataset, config: Config, inherited: Sequence[str]) -> None:
     place = ", ".join(str(folder.path) for folder in config.data)
     positives = count_positives(training.scored)
     if len(training.tissue) == len(training.samples):
@@ -154,7 +151,7 @@ def _check_classes(training: Dataset, config: Config) -> None:
             f"{place}: holds positive patches only. Add a folder of negative ones, such as"
             " 'nonmitosis', or annotated fields, or a folder of plain tissue."
         )
-    if not training.has_truth and not config.finetune.steps:
+    if not training.has_truth and not (config.finetune.steps or "backbone" in inherited):
         raise UsageError(
             f"{place}: has no annotated fields, so the backbone must learn to decide. Set"
             " finetune.steps to 'auto' and finetune.epochs to 0, as the default preset does."

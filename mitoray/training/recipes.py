@@ -49,7 +49,8 @@ class Recipe:
 
 def make_segmenter_recipe(network: Any, plan: Plan) -> Recipe:
     settings, mixing = plan.config.segmenter, _choose_mixing(plan)
-    steps = choose_steps(settings.steps, plan.training.samples)
+    is_adapted = "segmenter" in plan.inherited
+    steps = choose_steps(settings.steps, plan.training.samples, is_adapted)
     sampling = Sampling(
         SEGMENTER_WEIGHTS,
         settings.patch_size,
@@ -60,11 +61,13 @@ def make_segmenter_recipe(network: Any, plan: Plan) -> Recipe:
         stain_jitter=settings.stain_jitter,
         mixing=mixing,
     )
-    rounds = sorted({round(share * steps) for share in settings.mine_at})
+    rounds = sorted({round(share * steps) for share in (*settings.mine_at, *[0] * is_adapted)})
     # A segmenter must let doubtful cells through, so it dwells less on the hardest.
     mining = Mining(rounds, focus=0.3, suspect_share=0.5)
     rate = settings.learning_rate
-    return Recipe(network, sampling, steps, settings.crops_per_step, rate, "adamw", mining)
+    return Recipe(
+        network, sampling, steps, settings.crops_per_step, rate, "adamw", mining, is_adapted
+    )
 
 
 def make_backbone_recipe(backbone: Any, plan: Plan) -> Recipe:
@@ -73,7 +76,8 @@ def make_backbone_recipe(backbone: Any, plan: Plan) -> Recipe:
 
     finetune, mixing = plan.config.finetune, _choose_mixing(plan)
     heads = [list(map(normalise_label, head.classes)) for head in plan.config.heads.values()]
-    steps = choose_steps(finetune.steps, plan.training.samples)
+    is_adapted = "backbone" in plan.inherited
+    steps = choose_steps(finetune.steps, plan.training.samples, is_adapted)
     sampling = Sampling(
         BACKBONE_WEIGHTS,
         backbone.config.patch_size,
@@ -94,6 +98,7 @@ def make_backbone_recipe(backbone: Any, plan: Plan) -> Recipe:
         learning_rate=finetune.learning_rate,
         optimiser=finetune.optimiser,
         mining=Mining(rounds if plan.training.trains_detector else (), 10, least_logit=-9.0),
+        starts_trained=is_adapted,
     )
 
 
@@ -124,12 +129,12 @@ def make_papers_recipe(backbone: Any, plan: Plan) -> Recipe:
     )
 
 
-def choose_steps(steps: Steps, samples: Sequence[Sample]) -> int:
+def choose_steps(steps: Steps, samples: Sequence[Sample], is_adapted: bool = False) -> int:
     """Returns the steps that were set, or else as many as the data calls for."""
     if steps != "auto":
         return steps
     area_mm2 = sum(sample.area_mm2 for sample in samples)
-    return int(round(1750 + 2 * count_positives(samples) + 5 * area_mm2, -2))
+    return int(round(1750 * (not is_adapted) + 2 * count_positives(samples) + 5 * area_mm2, -2))
 
 
 def _choose_mixing(plan: Plan) -> Mixing | None:

@@ -28,7 +28,7 @@ from mitoray.training.plan import Plan
 FORMAT_VERSION = 4
 RECORD, REPORT, CONFIG = "run.json", "report.html", "config.yaml"
 STAGE_OUTPUT, CHECKPOINT = "stage.json", "checkpoint.pt"
-DEMO_DATA = "synthetic-tissue"
+DEMO_RESULTS = "detections"
 
 
 class Tuning(BaseModel):
@@ -42,7 +42,8 @@ class Record(Plan):
     """A plan, and how far it has come.
 
     `recipe` covers all of `stage_keys`, which are in order. `journal` is the key of the feature
-    table, once there is one. `curves` and `quality` are those of the run's model.
+    table, once there is one. `curves`, `quality` and `model_notes` are those of the run's model. A
+    run that `predates_base` goes on without a base model, unless it is given one.
     """
 
     format: Literal["mitoray-run"] = "mitoray-run"
@@ -53,6 +54,12 @@ class Record(Plan):
     tuning: Tuning | None = None
     curves: dict[str, Curve] = {}
     quality: Evaluation | None = None
+    model_notes: list[str] = []
+    predates_base: bool = False
+    synthetic: bool = False  # it is the demo of mitoray 0.3.0, on generated tissue
+
+    def list_notes(self) -> list[str]:
+        return self.model_notes + super().list_notes()
 
 
 def read_record(path: Path) -> Record:
@@ -77,8 +84,8 @@ def format_config(values: dict[str, Any]) -> str:
 
 
 def _is_harmless(path: Path) -> bool:
-    """Tells whether a file may be there before the record is, as the demo's data may."""
-    return path.name in (DEMO_DATA, LOCK, ".DS_Store", ".gitkeep") or path.match(".*.draft")
+    """Tells whether a file may be there before the record is, as the demo's results may."""
+    return path.name in (DEMO_RESULTS, LOCK, ".DS_Store", ".gitkeep") or path.match(".*.draft")
 
 
 class Run:

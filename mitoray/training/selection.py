@@ -6,15 +6,17 @@ from functools import cached_property, partial
 import numpy as np
 
 from mitoray.classifiers.kinds import Kind, MemberKind, Parameters
+from mitoray.data.samples import Sample, count_positives
 from mitoray.errors import MitorayError
-from mitoray.evaluation.metrics import choose_threshold
-from mitoray.inference.bundle import Ensemble
+from mitoray.evaluation.metrics import choose_threshold, match_outcome
+from mitoray.inference.bundle import Manifest
 from mitoray.inference.extractor import find_accepted
 from mitoray.inference.familiarity import fit_reference
 from mitoray.inference.pipeline import add_networks
 from mitoray.numerics import logit, sigmoid
 from mitoray.progress import log
 from mitoray.search.trials import UNTUNED, Trial
+from mitoray.training.base import choose_fallback, hand_back, open_rival, predict_cached
 from mitoray.training.config import PLAIN_ROWS, Config
 from mitoray.training.ensembles import (
     LINEAR,
@@ -24,30 +26,27 @@ from mitoray.training.ensembles import (
     fit_calibration,
     is_clear_gain,
 )
-from mitoray.training.features import NETWORKS, FeatureCache, Fold, load_table
+from mitoray.training.features import NETWORK_STAGES, FeatureCache, Fold, load_table
 from mitoray.training.stages import Context, Output, Stage
 from mitoray.training.trials import Journal, Objective, TrialResult, make_space
 
 IN_FLIGHT_SHARE = 0.25
 """A swarm learns from finished trials, so no more than this share of them run at once."""
 
+FEWEST_TO_RANK = 20
+"""With fewer held-out cells of either class, the best trial is merely the luckiest."""
+
 TRIALS_PER_AVERAGED = 4
-SECOND_STAGE_WEIGHT = 2.0
-WEIGHT_FACTORS = (1, 0.7, 0.5, 0.35, 1.4)
-"""What the segmenter's weight may be multiplied by."""
-
-SKIPPED_SHARE = 0.1
-"""The share of the detections that a higher threshold on the candidates may lose."""
-
-HIGHEST_RAISED_LOGIT, HIGHEST_RAISED_LOGIT_WITH_PATCHES = -1.0, 0.0
-"""A segmenter that saw extra mitoses scores every cell higher."""
+REFEREE_WEIGHT = 2.0
+WEIGHT_FACTORS = {"segmenter": (1, 0.7, 0.5, 0.35, 1.4), "backbone": (1, 0.5, 2, 4)}
+"""What the networks' weights may be multiplied by, by the last network that has a logit."""
 
 ROWS_IN_A_REFERENCE = 4096
 
 
 class SearchStage(Stage):
     name = "search"
-    inputs = (*NETWORKS, "features")
+    inputs = (*NETWORK_STAGES, "features")
 
     @property
     def is_wanted(self) -> bool:
@@ -64,7 +63,8 @@ class SearchStage(Stage):
         is_tunable = self.config.search.name != "none" and self.plan.folds.groups
         target = self.config.search.trials - 1 if is_tunable else 0
         selection.run_trials(dict.fromkeys(self.config.classifier.kinds, target))
-        return selection.fit(selection.choose(own_trials_only=True))
+        blend = selection.choose(own_trials_only=True)
+        return selection.find_fallback(blend) or selection.fit(blend)
 
 
 class ModelSelection:
@@ -72,8 +72,10 @@ class ModelSelection:
 
     def __init__(self, inputs: Output, context: Context, config: Config) -> None:
         self.inputs = inputs
+        self.context = context
         self.plan = context.record
         self.workers = context.workers
+        self.config = config
         self.classifier = config.classifier
         self.search = config.search
         self.table = load_table(FeatureCache(context, inputs), self.plan)
@@ -110,11 +112,17 @@ class ModelSelection:
             chosen = pick_best([first, *rivals], self.search.averaged)
             best.append([self._load_member(kind, trial.parameters) for trial in chosen])
         plain = choose_blend(self.table, untuned)
-        if not has_rivals:
+        if not has_rivals or self._count_rarest() < FEWEST_TO_RANK:
             return plain
         linear = None if "linear_share" in self.search.fixed else self._linear_logits
         tuned = choose_blend(self.table, best, linear)
         return tuned if tuned.score > plain.score else plain
+
+    def _count_rarest(self) -> int:
+        """Returns how many cells of the rarer class the folds score, without their copies."""
+        images = dict(reversed([image for fold in self.table.folds for image in fold.images]))
+        labels = self.table.labels[np.concatenate(list(images.values()))]
+        return min(count_positives(list(images)), int(np.sum(~labels)))
 
     def _list_rivals(self, untuned: Trial, own_trials_only: bool) -> list[Trial]:
         """Returns the other trials of a classifier that keep to the fixed settings."""
@@ -125,18 +133,54 @@ class ModelSelection:
         rivals = [t for t in trials if t is not untuned and fixed <= set(t.parameters.items())]
         return rivals[: search.trials - 1] if own_trials_only else rivals
 
-    def recover_blend(self, ensemble: Ensemble) -> Blend:
-        """Returns the blend that an ensemble of this run was made from."""
-        members = [self._load_member(m.kind, m.parameters, m.weight) for m in ensemble.members]
-        return Blend(self.table, members)
+    def find_better(self, current: Manifest) -> Output | None:
+        """Returns the model of the best of all trials, if that clearly beats `current`."""
+        best = self.choose(own_trials_only=False)
+        is_better = self.find_fallback(best) is None
+        scores = "the search was measured against the base model"
+        if current.origin.search_score is not None:  # or else it is the base model
+            members = current.ensemble.members
+            own = [self._load_member(m.kind, m.parameters, m.weight) for m in members]
+            earlier = Blend(self.table, own)
+            is_better &= best.beats(earlier)
+            scores = f"the search reached {best.score:.4f} against its {earlier.score:.4f}"
+        if not is_better:
+            log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
+            return None
+        log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
+        return self.fit(best)
+
+    def find_fallback(self, blend: Blend) -> Output | None:
+        """Returns the base model if the blend does worse on held-out images, or cannot be tested.
+
+        The base's threshold is refitted if that gains.
+        """
+        if not (rival := open_rival(self.inputs)):
+            return None
+        if not self.plan.folds.groups:
+            return hand_back(rival, "No gain could be measured, so the base model stands.")
+        scores = self._add_networks(blend)[1]
+        slope, intercept, threshold = self._calibrate(scores)
+        originals = dict(reversed(self._calibration_images.images))  # each before its copies
+        points_um, probabilities = self.table.cells.points_um, sigmoid(slope * scores + intercept)
+        own = [
+            match_outcome(s, points_um[rows], probabilities[rows]) for s, rows in originals.items()
+        ]
+        theirs = predict_cached(self.context, rival, list(originals))
+        return choose_fallback(rival, theirs, own, threshold, self._measure)
 
     def fit(self, blend: Blend) -> Output:
         """Fits the blend to all rows, and calibrates it on those that no network has seen."""
         table, settings = self.table, self.settings
-        weights = self._choose_network_weights(blend)
-        scores = add_networks(blend.scores, table.cells.logits, weights, settings)
+        weights, scores = self._add_networks(blend)
         slope, intercept, threshold = self._calibrate(scores)
         members, output = blend.fit(self.workers)
+        is_searched = self.search.name != "none" and self.plan.folds.groups
+        if is_searched and (rarest := self._count_rarest()) < FEWEST_TO_RANK:
+            output.notes.append(
+                f"The folds score only {rarest} cells of one class, too few to rank the trials, so"
+                " the classifier is untuned. Annotate more."
+            )
         manifest = output.manifest
         manifest["ensemble"] = {"members": members, "network_weights": weights}
         manifest["ensemble"] |= {"slope": slope, "intercept": intercept}
@@ -146,12 +190,9 @@ class ModelSelection:
         # A reference holds such cells as detection embeds, or its own kind would look unfamiliar.
         is_embedded = find_accepted(table.cells.logits, len(scores), settings)
         if table.is_detection:
-            peaks = table.cells.logits["segmenter"]
-            is_called = sigmoid(slope * scores + intercept) >= threshold
-            candidate_logit = self._raise_candidate_logit(is_called)
-            is_embedded &= peaks > candidate_logit
-            own_slope, own_intercept, own_threshold = self._calibrate(peaks)
-            manifest["inference"] = {"candidate_logit": candidate_logit}
+            own_slope, own_intercept, own_threshold = self._calibrate(
+                table.cells.logits["segmenter"]
+            )
             manifest["segmenter_threshold"] = (logit(own_threshold) - own_intercept) / own_slope
         rows = np.flatnonzero(is_embedded | table.labels)
         rows = rows[:: -(-len(rows) // ROWS_IN_A_REFERENCE)]
@@ -160,17 +201,23 @@ class ModelSelection:
         manifest["references"] = [reference.model_dump(), *others]
         return output
 
+    def _is_unseen(self, sample: Sample) -> bool:
+        """Tells whether no network has trained on a sample."""
+        names = ["backbone"] * bool(self.config.finetune.epochs or self.config.finetune.steps)
+        names += ["segmenter"] * self.table.is_detection
+        return sample in self.plan.validation or all(map(self.inputs.is_inherited, names))
+
     @cached_property
-    def _validation_folds(self) -> list[Fold]:
+    def _unseen_folds(self) -> list[Fold]:
         """The folds' images that no network has seen, in the folds where they hold a positive."""
-        folds = (fold.keep(self.plan.validation.__contains__) for fold in self.table.folds)
+        folds = (fold.keep(self._is_unseen) for fold in self.table.folds)
         return [fold for fold in folds if fold.positives]
 
     @cached_property
     def _calibration_images(self) -> Fold:
-        """The validation images or, if there are none, all that the folds score."""
+        """The images that no network has seen or, if there are none, all that the folds score."""
         scored = Fold(np.empty(0), [image for fold in self.table.folds for image in fold.images])
-        unseen = scored.keep(self.plan.validation.__contains__)
+        unseen = scored.keep(self._is_unseen)
         return unseen if unseen.images else scored
 
     def _calibrate(self, scores: np.ndarray) -> tuple[float, float, float]:
@@ -178,39 +225,44 @@ class ModelSelection:
         fold = self._calibration_images
         scores = scores[fold.predicted]
         slope, intercept = fit_calibration(scores, self.table.labels[fold.predicted])
-        measure = "f1" if self.table.is_detection else "balanced_accuracy"
-        threshold = choose_threshold(sigmoid(slope * scores + intercept), fold.positives, measure)
+        probabilities = sigmoid(slope * scores + intercept)
+        threshold = choose_threshold(probabilities, fold.positives, self._measure)
         return slope, intercept, threshold
 
-    def _choose_network_weights(self, blend: Blend) -> dict[str, float]:
-        """Weighs the networks' logits. The segmenter's changes for a clear gain in validation."""
-        logits, untuned = self.table.cells.logits, self.classifier.segmenter_weight
-        if "segmenter" not in logits:
-            return {}
-        if "referee" in logits:  # beside it, other labs did best with the weight left alone
-            return {"segmenter": untuned, "referee": SECOND_STAGE_WEIGHT}
+    @property
+    def _measure(self) -> str:
+        return "f1" if self.table.is_detection else "balanced_accuracy"
+
+    def _add_networks(self, blend: Blend) -> tuple[dict[str, float], np.ndarray]:
+        """Returns the weights of the networks' logits, and each row's score with them added.
+
+        The weights change only for a clear gain on images that no network has seen.
+        """
+        logits, weights = self.table.cells.logits, self._list_untuned_weights()
+
+        def scale(factor: float) -> tuple[dict[str, float], np.ndarray]:
+            own = {name: factor * weight for name, weight in weights.items()}
+            return own, add_networks(blend.scores, logits, own, self.settings)
+
         is_fixed = self.search.name == "none" or "segmenter_weight" in self.search.fixed
-        if is_fixed or len(self._validation_folds) < 2:
-            return {"segmenter": untuned}
-
-        def score_folds(weight: float) -> np.ndarray:
-            scores = add_networks(blend.scores, logits, {"segmenter": weight}, self.settings)
-            return np.array([self.table.score_fold(scores, f) for f in self._validation_folds])
-
-        scores = {factor: score_folds(factor * untuned) for factor in WEIGHT_FACTORS}
+        # Beside a referee, other labs did best with the weights left alone.
+        if is_fixed or not weights or "referee" in weights or len(self._unseen_folds) < 2:
+            return scale(1)
+        scores = {
+            factor: np.array(
+                [self.table.score_fold(scale(factor)[1], f) for f in self._unseen_folds]
+            )
+            for factor in WEIGHT_FACTORS[list(weights)[-1]]
+        }
         best = max(scores, key=lambda factor: scores[factor].mean())
-        return {"segmenter": untuned * (best if is_clear_gain(scores[best] - scores[1]) else 1)}
+        return scale(best if is_clear_gain(scores[best] - scores[1]) else 1)
 
-    def _raise_candidate_logit(self, is_called: np.ndarray) -> float:
-        """Returns a threshold that spares the backbone the candidates that are rarely called."""
-        rows = self._calibration_images.predicted
-        called = self.table.cells.logits["segmenter"][rows[is_called[rows]]]
-        if not self.plan.validation.groups or not len(called):
-            return self.settings.candidate_logit
-        has_patches = bool(self.plan.training.patches)
-        highest = HIGHEST_RAISED_LOGIT_WITH_PATCHES if has_patches else HIGHEST_RAISED_LOGIT
-        lowest = self.settings.candidate_logit
-        return float(np.clip(np.quantile(called, SKIPPED_SHARE), lowest, highest))
+    def _list_untuned_weights(self) -> dict[str, float]:
+        weights = {"segmenter": self.classifier.segmenter_weight, "referee": REFEREE_WEIGHT}
+        # An inherited logit may answer another question than this run's.
+        if not self.inputs.is_inherited("backbone") or "backbone" in self.inputs.details["weights"]:
+            weights["backbone"] = 1.0
+        return {name: w for name, w in weights.items() if name in self.table.cells.logits}
 
     def _list_untuned(self, kind: Kind) -> Parameters:
         return self.classifier.untuned(kind) | PLAIN_ROWS

@@ -22,12 +22,14 @@ from mitoray.training.run import STAGE_OUTPUT, Record, Run
 class Output(BaseModel):
     """What a stage adds to the model: a part of its manifest, its files, and training curves.
 
-    `details` are for later stages alone.
+    `notes` are for the user, and `details` for later stages alone. In those, "inherited" lists the
+    networks that are still the base model's.
     """
 
     manifest: dict[str, Any] = {}
     files: dict[str, bytes] = {}
     curves: dict[str, Curve] = {}
+    notes: list[str] = []
     details: dict[str, Any] = {}
 
     @classmethod
@@ -38,6 +40,7 @@ class Output(BaseModel):
             whole.manifest = merge_settings(whole.manifest, output.manifest)
             whole.files |= output.files
             whole.curves |= output.curves
+            whole.notes += output.notes
             whole.details |= output.details
         return whole
 
@@ -53,6 +56,14 @@ class Output(BaseModel):
             write_atomically(folder / name, content)
         values = self.model_dump(mode="json", exclude={"files"}) | {"files": list(self.files)}
         write_atomically(folder / STAGE_OUTPUT, json.dumps(values, indent=1))
+
+    def keep_segmenter(self) -> "Output":
+        """Returns the segmenter alone, with the lowest threshold on its candidates."""
+        networks = {"segmenter": self.manifest["networks"]["segmenter"]}
+        return Output(manifest={"networks": networks}, files=self.files)
+
+    def is_inherited(self, network: str) -> bool:
+        return network in self.details.get("inherited", ())
 
     def make_extractor(self, device: str) -> Extractor:
         """Returns the networks so far, whole in memory so that they can go to any worker."""
@@ -120,7 +131,7 @@ class Stage(ABC):
 def compute_stage_keys(stages: Sequence[Stage]) -> dict[str, str]:
     keys: dict[str, str] = {}
     for stage in stages:
-        inputs = [keys.get(name) for name in stage.inputs]
+        inputs = [keys[name] for name in stage.inputs if name in keys]
         keys[stage.name] = compute_key(stage.name, stage.version, stage.describe(), inputs)
     return keys
 

@@ -6,7 +6,8 @@ from mitoray.data.samples import Sample, View, count_positives
 from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import Cells
 from mitoray.inference.familiarity import Reference, fit_reference
-from mitoray.training.features import NETWORKS, Extracted, FeatureCache
+from mitoray.training.base import hand_back, open_rival
+from mitoray.training.features import NETWORK_STAGES, Extracted, FeatureCache
 from mitoray.training.stages import Context, Output, Stage
 
 CANDIDATE_RECALL, RECALL = 0.99, 0.85
@@ -23,7 +24,7 @@ class ThresholdStage(Stage):
     """
 
     name = "thresholds"
-    inputs = NETWORKS
+    inputs = NETWORK_STAGES
 
     @property
     def is_wanted(self) -> bool:
@@ -36,6 +37,8 @@ class ThresholdStage(Stage):
         ], self.config.seed
 
     def run(self, inputs: Output, context: Context) -> Output:
+        if (rival := open_rival(inputs)) and len(inputs.details["inherited"]) == 2:
+            return hand_back(rival, "No network gained from this data, so the base model stands.")
         data, seed = self.plan.training, self.config.seed
         patches = self._choose([patch for patch in data.patches if count_positives([patch])])
         views = [View(patch, copy, seed) for patch in patches[:MOST_PATCHES] for copy in range(3)]

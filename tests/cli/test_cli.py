@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -97,10 +98,10 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     assert subprocess.check_output(where, text=True, **outside).startswith(str(tmp_path))
     result = cli("demo", **outside)
     assert result.returncode == 0, result.stderr
-    lines = result.stdout.splitlines()
-    assert float(lines[1].rpartition(" ")[2]) > 0.8
-    assert f"found {lines[2].split()[1]} in the same field" in lines[3]
-    assert "synthetic tissue" in (tmp_path / "work/mitoray-demo/report.html").read_text()
+    assert float(re.search(r"34 mitoses: (\S+)\. ", result.stdout)[1]) >= 0.7
+    assert "in 8 trials" in result.stdout
+    assert int(re.search(r"found (\d+) in the same field", result.stdout)[1]) > 5
+    assert (tmp_path / "work/mitoray-demo/detections/mitoses.overview.jpg").stat().st_size > 10**5
 
 
 def test_onnx_runtime_starts_no_telemetry(run, field, tmp_path):

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from mitoray.data.synthetic import write_fields
 from mitoray.device import choose_device
+from tests.synthetic import write_fields
 
 _speeds = []
 

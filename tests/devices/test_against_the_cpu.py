@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 import mitoray
 from mitoray.classifiers.kinds import ClassifierSettings, load_scorer, make_learner
-from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle
 from mitoray.inference.pipeline import Pipeline
@@ -20,13 +19,14 @@ from mitoray.networks.config import BackboneConfig, SegmenterConfig
 from mitoray.networks.segmenter import SegmenterNetwork
 from mitoray.networks.torch_support import training_pass
 from mitoray.training.config import PRESETS
-from tests.helpers import QUICK, REFEREE, places, write_slide
+from tests.helpers import OWN_LOGIT, QUICK, places, write_slide
+from tests.synthetic import draw_field
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "default": QUICK,
-    "thorough": QUICK | REFEREE,
+    "thorough": QUICK | OWN_LOGIT,
     "ahbatl": QUICK | {"finetune.epochs": 2, "segmenter.batch_size": 8},
     "mnsc": QUICK
     | {"finetune.epochs": 2, "backbone.name": "legacy_xception", "backbone.layers": [2]},

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import pytest
 
 import mitoray
-from mitoray.data.synthetic import write_fields
 from tests.helpers import cli
+from tests.synthetic import write_fields
 
 MARKUP = "<img src=x onerror=document.title=1>&"
 

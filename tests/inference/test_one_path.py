@@ -9,7 +9,6 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray.data.discovery import read_folders
-from mitoray.data.synthetic import write_fields
 from mitoray.data.transforms import orient
 from mitoray.inference.bundle import Manifest, open_bundle, write_bundle
 from mitoray.inference.familiarity import fit_reference, measure_stain
@@ -19,6 +18,7 @@ from mitoray.io.reading import read_image
 from mitoray.numerics import sigmoid
 from mitoray.training import calibration
 from tests.helpers import edit_bundle
+from tests.synthetic import write_fields
 
 
 def test_with_a_second_stage_calibrate_saves_the_model_that_it_fitted(

@@ -11,7 +11,6 @@ from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.data.synthetic import draw_field
 from mitoray.geometry import nearest_distance
 from mitoray.inference.candidates import Segmenter
 from mitoray.inference.pipeline import Pipeline
@@ -29,6 +28,7 @@ from tests.helpers import (
     write_patches,
     write_slide,
 )
+from tests.synthetic import draw_field
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,7 @@ def test_a_point_keeps_its_place_in_micrometres(x, y, mpp):
 
 @given(st.integers(0, 1000))
 def test_a_warped_crop_shows_what_its_matrix_says(seed):
-    turn, centre = draw_affine(np.random.default_rng(seed)), np.array([92.0, 85.0])
+    turn, centre = draw_affine(np.random.default_rng(seed), 1.2, 1.2), np.array([92.0, 85.0])
     seen = centre_of_mass(warp(dotted(100, 80), centre, turn, 64)) - 32
     assert centre + turn @ seen == pytest.approx([100, 80], abs=0.2)
 

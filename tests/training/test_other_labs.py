@@ -10,7 +10,6 @@ from PIL import Image as Pillow
 import mitoray
 from mitoray import MitorayError
 from mitoray.data.discovery import read_folders
-from mitoray.data.synthetic import write_fields
 from mitoray.evaluation.metrics import Outcome, calibration_error, choose_threshold
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle, write_bundle
@@ -19,6 +18,7 @@ from mitoray.inference.pipeline import Pipeline
 from mitoray.numerics import sigmoid
 from mitoray.training import calibration
 from tests.helpers import cli, edit_bundle, sample, write_slide
+from tests.synthetic import write_fields
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from mitoray import MitorayError
 from mitoray.data.samples import Dataset
-from mitoray.data.synthetic import write_fields
 from mitoray.training.config import add_folders, merge_settings, read_config_file, resolve
 from mitoray.training.plan import make_plan, plan_splits
 from tests.helpers import sample, write_patches
+from tests.synthetic import write_fields
 
 
 def plan(*data, test=(), **values):

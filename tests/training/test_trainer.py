@@ -17,16 +17,18 @@ from mitoray.data.tile_cache import cache_samples, measure_cache
 from mitoray.geometry import nearest_distance
 from mitoray.inference.candidates import Segmenter
 from mitoray.inference.scanning import Scanner
-from mitoray.networks.backbone import BackboneNetwork
-from mitoray.networks.config import BackboneConfig, SegmenterConfig, SegmenterSettings
+from mitoray.networks.backbone import BackboneClassifier, BackboneNetwork
+from mitoray.networks.config import BackboneConfig, SegmenterConfig
 from mitoray.networks.segmenter import SegmenterNetwork
 from mitoray.training import trainer
-from mitoray.training.crops import CropSampler, Recipe, Sampling
-from mitoray.training.network_stages import BACKBONE_WEIGHTS, SEGMENTER_WEIGHTS, choose_steps
+from mitoray.training.crops import CropSampler, Mixing, Sampling
+from mitoray.training.loaders import Loaders
+from mitoray.training.mining import Mining, choose_negatives, find_false_alarms
+from mitoray.training.recipes import PAPERS_WEIGHTS, SEGMENTER_WEIGHTS, Recipe, choose_steps
 from mitoray.training.run import Run
 from tests.helpers import QUICK, geojson, lay_out, sample
 
-SAMPLING = Sampling(SEGMENTER_WEIGHTS, (64, 0.5), 9.6, 1.5, 1.0, mined_per_mitosis=4)
+SAMPLING = Sampling(SEGMENTER_WEIGHTS, (64, 0.5), 9.6, 1.5, 1.0)
 
 
 class Checkpoints:
@@ -47,7 +49,7 @@ class Checkpoints:
 def make_task(samples, folder, **changes):
     torch.manual_seed(0)
     network = SegmenterNetwork(SegmenterConfig(encoder="test_resnet", channels=8))
-    recipe = replace(Recipe(network, SAMPLING, 30, 4, 0.01, "adamw", mine_at=(15,)), **changes)
+    recipe = replace(Recipe(network, SAMPLING, 30, 4, 0.01, "adamw", Mining((15,))), **changes)
     return trainer.TrainingTask("", recipe, samples[2:], samples[:2], None, 0, "cpu", folder)
 
 
@@ -93,12 +95,21 @@ def test_crops_mark_dark_cells_and_workers_together_draw_what_one_would(samples,
     assert np.array_equal(sampler.draw_batch(7, range(1, 64, 2))[0], pixels[1::2])
 
 
+def test_loader_processes_draw_what_a_thread_does(samples, rasters):
+    sampler = CropSampler(samples, rasters, replace(SAMPLING, mixing=Mixing()), 0)
+    tasks = [(step, range(4)) for step in range(9)]
+    with Loaders(sampler, 1) as thread, Loaders(sampler, 2) as processes:
+        pairs = zip(
+            *(own.map(CropSampler.draw_batch, tasks) for own in (thread, processes)), strict=True
+        )
+        assert [np.array_equal(one[0], other[0]) for one, other in pairs] == [True] * 9
+
+
 def test_mining_keeps_the_worst_false_alarms_and_never_a_mitosis(samples, rasters):
     sampler = CropSampler(samples, rasters, SAMPLING, 0)
     darkness = Segmenter(lambda x: 12 - x[:, 2::4, 2::4, 0] / np.float32(10), SegmenterConfig())
-    found = np.vstack([sampler.find_false_alarms(Scanner(darkness), i, False) for i in range(12)])
-    sampler.add_false_alarms(found)
-    mined = sampler.mined["false alarms"]
+    found = np.vstack([find_false_alarms(sampler, Scanner(darkness), i) for i in range(12)])
+    mined = choose_negatives(sampler, found, None, Mining())["false alarms"]
     assert len(found) > len(mined) == 4 * len(sampler.fixed["mitoses"])
     assert mined[0].tolist() == found[found[:, 3].argmax(), :3].tolist()
     for index, x, y in mined:
@@ -106,15 +117,15 @@ def test_mining_keeps_the_worst_false_alarms_and_never_a_mitosis(samples, raster
 
 
 def test_mining_scans_every_training_image_and_none_for_validation(samples, tmp_path, monkeypatch):
-    scanned, find = [], CropSampler.find_false_alarms
+    scanned, find = [], find_false_alarms
 
-    def watch(sampler, scanner, index, restained):
+    def watch(sampler, scanner, index):
         scanned.append(sampler.samples[index])
-        return find(sampler, scanner, index, restained)
+        return find(sampler, scanner, index)
 
-    monkeypatch.setattr(CropSampler, "find_false_alarms", watch)
+    monkeypatch.setattr(trainer, "find_false_alarms", watch)
     make_task(samples, tmp_path, steps=16)(Checkpoints())
-    assert scanned == list(samples[2:])
+    assert sorted(map(samples.index, scanned)) == list(range(2, 12))
     assert not tmp_path.exists()
 
 
@@ -157,14 +168,16 @@ def test_a_repeated_command_goes_on_from_the_runs_checkpoint(fields, tmp_path, m
 def test_a_backbone_learns_from_patches(patches, tmp_path, monkeypatch, bfloat16):
     monkeypatch.setattr(trainer, "gains_from_bfloat16", lambda _: bfloat16)
     torch.manual_seed(0)
-    network = BackboneNetwork(BackboneConfig(name="test_resnet", patch_px=48)).add_linear_layer(0)
+    network = BackboneClassifier(
+        BackboneNetwork(BackboneConfig(name="test_resnet", patch_px=48)), 0
+    )
     kinds = set()
     network.register_forward_hook(lambda *arguments: kinds.add(arguments[-1].dtype))
-    sampling = Sampling(BACKBONE_WEIGHTS, (48, 0.25), 1, 1.2, 0.5, 0, dense=False)
+    sampling = Sampling(PAPERS_WEIGHTS, (48, 0.25), 1, 1.2, 0.5, dense=False)
     recipe = {
         "network": network,
         "sampling": sampling,
-        "mine_at": (),
+        "mining": Mining(),
         "steps": 60,
         "batch_size": 16,
     }
@@ -182,9 +195,9 @@ def test_a_diverged_training_is_named(samples, tmp_path):
 
 def test_steps_follow_the_data_unless_they_are_set():
     few, many = ([sample(mitoses=[(0, 0)] * 25)] * fields for fields in (4, 400))
-    assert 1500 < choose_steps(SegmenterSettings(), few) < 2500
-    assert choose_steps(SegmenterSettings(), many) > 20_000
-    assert choose_steps(SegmenterSettings(steps=7), many) == 7
+    assert 1500 < choose_steps("auto", few) < 2500
+    assert choose_steps("auto", many) > 20_000
+    assert choose_steps(7, many) == 7
 
 
 def test_a_runs_curves_hold_the_loss_on_cases_that_the_segmenter_never_saw(run):

@@ -6,13 +6,13 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.data.synthetic import write_fields
 from mitoray.inference.bundle import open_bundle
 from mitoray.training import flow
 from mitoray.training.run import Run
 from mitoray.training.stages import Output, Stage
 from mitoray.training.trials import Journal
 from tests.helpers import QUICK, TINY_BACKBONE, write_patches
+from tests.synthetic import write_fields
 
 
 def journal(folder):

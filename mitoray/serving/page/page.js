@@ -69,6 +69,8 @@ async function analyse() {
 }
 
 const kept = () => shown.result.detections.filter((cell) => cell.probability >= threshold);
+const tellsAtypical = () => shown.result.atypical_count !== null;
+const isAtypical = (cell) => cell.atypical >= 0.5;
 
 function refresh() {
   $("result").hidden = $("zoom").hidden = !shown;
@@ -76,9 +78,10 @@ function refresh() {
   if (shown) {
     const cells = kept(), area = shown.result.tissue_mm2;
     const density = area ? `, ${(cells.length / area).toFixed(1)} per mm²` : "";
+    const atypical = tellsAtypical() ? `; ${cells.filter(isAtypical).length} atypical` : "";
     $("name").textContent = shown.name;
     $("count").textContent = cells.length;
-    $("facts").textContent = `${cells.length === 1 ? "mitosis" : "mitoses"} in ${area.toPrecision(2)} mm²${density}`;
+    $("facts").textContent = `${cells.length === 1 ? "mitosis" : "mitoses"} in ${area.toPrecision(2)} mm²${density}${atypical}`;
     $("threshold").value = threshold;
     $("level").textContent = threshold.toFixed(2);
     $("gallery").replaceChildren(...cells.slice(0, MOST_TILES).map(tile));
@@ -92,7 +95,7 @@ function tile(cell) {
   const box = [cell.x - side / 2, cell.y - side / 2, side, side].map((px) => px * shrink);
   canvas.width = canvas.height = 128;
   canvas.getContext("2d").drawImage(shown.bitmap, ...box, 0, 0, 128, 128);
-  button.append(canvas, cell.probability.toFixed(2));
+  button.append(canvas, cell.probability.toFixed(2) + (isAtypical(cell) ? " atypical" : ""));
   button.onclick = () => look(cell.x, cell.y, view.clientHeight / (3 * side));
   return button;
 }
@@ -143,8 +146,8 @@ const feature = (cell) => ({
   geometry: { type: "Polygon", coordinates: [[...cell.outline, cell.outline[0]]] },
   properties: {
     objectType: "annotation",
-    classification: { name: "mitosis", color: [0, 200, 120] },
-    measurements: { probability: cell.probability },
+    classification: isAtypical(cell) ? { name: "mitosis: atypical", color: [255, 0, 200] } : { name: "mitosis", color: [0, 200, 120] },
+    measurements: { probability: cell.probability, atypical: cell.atypical ?? undefined },
   },
 });
 
@@ -154,8 +157,11 @@ function take(files) {
   analyse();
 }
 
-$("csv").onclick = () =>
-  download(".csv", "x,y,probability\n" + kept().map((c) => `${c.x},${c.y},${c.probability}\n`).join(""));
+$("csv").onclick = () => {
+  const columns = ["x", "y", "probability", ...(tellsAtypical() ? ["atypical"] : [])];
+  const rows = [columns, ...kept().map((cell) => columns.map((name) => cell[name]))];
+  download(".csv", rows.map((row) => `${row.join(",")}\n`).join(""));
+};
 $("geojson").onclick = () => {
   const mitoray = { model: shown.result.model };
   download(".geojson", JSON.stringify({ type: "FeatureCollection", features: kept().map(feature), mitoray }));

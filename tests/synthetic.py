@@ -1,4 +1,4 @@
-"""Generated tissue with known mitoses, for the demo and the tests. It is no model of a tumour."""
+"""Generated tissue with known mitoses. It is no model of a tumour."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,16 +9,10 @@ from PIL import Image as Pillow
 
 from mitoray.data.transforms import restain
 from mitoray.geometry import suppress_non_maxima
-from mitoray.io.folders import Folder
 from mitoray.storage import write_atomically
 
 MPP = 0.25
-MARKER = "SYNTHETIC.txt"
 _STROMA, _NUCLEUS, _CHROMATIN = (232, 172, 206), (140, 98, 172), (62, 30, 104)
-
-
-def is_synthetic(folders: Sequence[Folder]) -> bool:
-    return any((folder.path / MARKER).exists() for folder in folders)
 
 
 def draw_field(
@@ -70,7 +64,7 @@ def _draw_mitosis(canvas: np.ndarray, x: int, y: int, rng: np.random.Generator) 
 
 def write_fields(folder: Path, cases: Sequence[int], fields: int, side_px: int = 512) -> None:
     """Writes a subfolder of fields for each case, whose number seeds its tissue and staining."""
-    _describe(folder)
+    write_atomically(folder / "dataset.yaml", f"mpp: {MPP}\n")
     for case in cases:
         rng = np.random.default_rng(case)
         for index in range(fields):
@@ -80,8 +74,3 @@ def write_fields(folder: Path, cases: Sequence[int], fields: int, side_px: int =
             rows += [f"{x},{y},look-alike\n" for x, y in lookalikes]
             write_atomically(path.with_suffix(".csv"), "x,y,label\n" + "".join(rows))
             Pillow.fromarray(restain(pixels, np.random.default_rng(case), 0.5)).save(path)
-
-
-def _describe(folder: Path) -> None:
-    write_atomically(folder / "dataset.yaml", f"mpp: {MPP}\n")
-    write_atomically(folder / MARKER, "Synthetic tissue drawn by mitoray, with generated labels.\n")

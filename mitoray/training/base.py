@@ -1,0 +1,169 @@
+"""The base model that a run starts from, and the rule that the run may not do worse than it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mitoray.data.samples import Sample, View
+from mitoray.errors import MitorayError
+from mitoray.evaluation.metrics import (
+    Outcome,
+    Ranking,
+    choose_threshold,
+    count_metrics,
+    label_candidates,
+    match_outcome,
+)
+from mitoray.evaluation.scores import NAMES
+from mitoray.inference.bundle import Bundle, open_bundle
+from mitoray.inference.head_models import find_model_of
+from mitoray.inference.pipeline import Pipeline
+from mitoray.numerics import logit, sigmoid
+from mitoray.training.ensembles import fit_calibration
+from mitoray.training.features import Extracted, FeatureCache
+from mitoray.training.stages import Context, Output, Stage
+
+DRAWS = 200
+LEAST_GAIN = 0.005
+
+
+class BaseStage(Stage):
+    """Copies the base model into the run, which then no longer depends on where it came from."""
+
+    name = "base"
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.plan.inherited)
+
+    def describe(self) -> object:
+        shapes = self.config.backbone.orientations, self.plan.inherited
+        return self.plan.base_id, shapes, self.plan.training.positive
+
+    def estimate_stored_bytes(self) -> int:
+        return 5 * 10**7
+
+    def prepare(self) -> None:
+        self.bundle = open_bundle(self.config.base).in_memory()
+        if self.bundle.manifest.model_id != self.plan.base_id:
+            raise MitorayError(
+                f"{self.config.base}: is no longer the model that this run started from."
+                " Repeat 'mitoray train'."
+            )
+
+    def run(self, inputs: Output, context: Context) -> Output:
+        base, data = self.bundle.manifest, self.plan.training
+        values = base.model_dump(mode="json")
+        networks = {name: values["networks"][name] for name in self.plan.inherited}
+        manifest = {"networks": networks, "inference": values["inference"]}
+        manifest["origin"] = {"base": {"model": base.model_id} | base.origin.list_seen()}
+        if "backbone" in networks:
+            networks["backbone"]["config"]["orientations"] = self.config.backbone.orientations
+            manifest["references"] = values["references"] if data.trains_detector else []
+        if base.positive == data.positive:  # its heads describe such cells
+            own = {"backbone": base.networks.backbone}
+            heads = {
+                n: h if h.backbone else h.model_copy(update=own) for n, h in base.heads.items()
+            }
+            manifest["heads"] = {name: head.model_dump(mode="json") for name, head in heads.items()}
+        else:  # its logit says nothing of which cells deserve every orientation
+            manifest["inference"]["rejected_logit"] = -1e9
+        details: dict[str, Any] = {"inherited": list(networks), "rival": None}
+        details["weights"] = base.ensemble.network_weights if base.positive == data.positive else {}
+        rival = find_model_of(self.bundle, data.positive)
+        if rival and len(networks) == 1 + data.trains_detector:
+            details["rival"] = rival.manifest.model_dump(mode="json")
+        return Output(manifest=manifest, files=dict(self.bundle.contents or {}), details=details)
+
+
+def open_rival(inputs: Output) -> Bundle | None:
+    """Returns the base model, if it answers the run's question and all networks came from it."""
+    values = inputs.details.get("rival")
+    return Bundle.from_values(values, inputs.files) if values else None
+
+
+def hand_back(rival: Bundle, note: str) -> Output:
+    """Returns the output that makes the run's model decide as its base does."""
+    decisive = {
+        "networks",
+        "inference",
+        "ensemble",
+        "threshold",
+        "segmenter_threshold",
+        "references",
+    }
+    return Output(manifest=rival.manifest.model_dump(mode="json", include=decisive), notes=[note])
+
+
+def choose_fallback(
+    rival: Bundle, theirs: list[Outcome], own: list[Outcome], threshold: float, measure: str
+) -> Output | None:
+    """Returns the base model, unless the run's own ranks and decides at least as well.
+
+    `theirs` and `own` are the two models' probabilities on the same held-out images.
+    """
+
+    def decide(outcomes: list[Outcome], threshold: float) -> float:
+        counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0)
+        return float(np.nan_to_num(count_metrics(*counts)[measure]))
+
+    ranks = [Ranking(outcomes).average_precision() for outcomes in (own, theirs)]
+    decisions = [decide(own, threshold), decide(theirs, rival.manifest.threshold)]
+    if ranks[0] >= ranks[1] and decisions[0] >= decisions[1]:
+        return None
+    note = (
+        f"On held-out images the tuned classifier had an average precision of {ranks[0]:.3f} and"
+        f" {NAMES[measure]} {decisions[0]:.3f}, against the base model's {ranks[1]:.3f} and"
+        f" {decisions[1]:.3f}. The base model stands"
+    )
+    log_odds = logit(np.concatenate([outcome.scores for outcome in theirs]).clip(1e-9, 1 - 1e-9))
+    hits = np.concatenate([label_candidates(o.sample, o.points_um) for o in theirs])
+    slope, intercept = fit_calibration(log_odds, hits)
+    positives = sum(outcome.positives for outcome in theirs)
+    threshold = choose_threshold(sigmoid(slope * log_odds + intercept), positives, measure)
+    if decide(theirs, float(sigmoid((logit(threshold) - intercept) / slope))) <= decisions[1]:
+        return hand_back(rival, f"{note}.")
+    output = hand_back(rival, f"{note}, with its threshold refitted.")
+    ensemble = output.manifest["ensemble"]
+    ensemble["intercept"] = slope * ensemble["intercept"] + intercept
+    ensemble["slope"] *= slope
+    output.manifest["threshold"] = threshold
+    return output
+
+
+def predict_cached(context: Context, bundle: Bundle, samples: Sequence[Sample]) -> list[Outcome]:
+    """Scores images with a model, through the run's cache."""
+    values = bundle.manifest.model_dump(mode="json", include={"networks", "inference"})
+    cache = FeatureCache(context, Output(manifest=values, files=bundle.contents))
+    pipeline = Pipeline(bundle)
+
+    def predict(found: Extracted) -> Outcome:
+        scored = pipeline.score(found.cells)
+        return match_outcome(found.view.sample, scored.points_um, scored.probabilities)
+
+    return cache.extract(list(map(View, samples)), "Scoring the base model", predict)
+
+
+def rank_by_network(context: Context, networks: Output, name: str) -> Ranking:
+    """Ranks the validation images' candidates by one network's own logit."""
+
+    def predict(found: Extracted) -> Outcome:
+        return match_outcome(found.view.sample, found.cells.points_um, found.cells.logits[name])
+
+    plan = context.record
+    views = [View(sample) for sample in plan.training.scored if sample in plan.validation]
+    cache = FeatureCache(context, networks.keep_segmenter() if name == "segmenter" else networks)
+    return Ranking(cache.extract(views, f"Validating the {name}", predict))
+
+
+def measure_gain(before: Ranking, after: Ranking) -> tuple[float, bool]:
+    """Returns the gain in average precision, and whether it exceeds its paired standard error."""
+    count = before.images
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), DRAWS)
+    gains = []
+    for weights in np.ones(count), *draws:
+        before.weigh(weights)
+        after.weigh(weights)
+        gains.append(after.average_precision() - before.average_precision())
+    return gains[0], bool(gains[0] > max(LEAST_GAIN, np.nanstd(gains[1:])))

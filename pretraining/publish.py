@@ -1,0 +1,82 @@
+"""Sets the thresholds of a run of train.py on validation fields, and ships it as `pretrained`.
+
+python pretraining/publish.py RUN FIELDS, where FIELDS holds the P0_ fields of MiDeSeC. They set
+four numbers, and no weight.
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import numpy as np
+
+from mitoray.data.discovery import read_folders
+from mitoray.data.samples import count_positives
+from mitoray.evaluation.metrics import choose_threshold, label_candidates
+from mitoray.inference.bundle import PRETRAINED, Bundle, Manifest, open_bundle, write_bundle
+from mitoray.inference.candidates import Cells
+from mitoray.inference.pipeline import Pipeline
+from mitoray.io.images import Raster
+from mitoray.numerics import logit, sigmoid
+from mitoray.training.config import merge_settings
+from mitoray.training.ensembles import fit_calibration
+
+SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
+NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
+CANDIDATE_LOGIT = -4.0
+
+
+def change(bundle: Bundle, values: dict) -> Bundle:
+    manifest = merge_settings(bundle.manifest.model_dump(mode="json"), values)
+    return Bundle.from_values(manifest, bundle.contents)
+
+
+def calibrate(bundle: Bundle, folder: Path) -> dict:
+    """Returns the probabilities' slope and intercept, and the thresholds."""
+    pipeline, fields = Pipeline(bundle), read_folders(folder, None).samples
+    scanner, embed = pipeline.extractor.scanner, pipeline.extractor.embed
+    found = [scanner.scan(Raster.of(field.read()), embed).cells for field in fields]
+    pairs = zip(fields, found, strict=True)
+    labels = np.concatenate([label_candidates(field, cells.points_um) for field, cells in pairs])
+    cells = Cells.join(found)
+
+    def fit(scores: np.ndarray) -> tuple[float, float, float]:
+        slope, intercept = fit_calibration(scores, labels)
+        probabilities = sigmoid(slope * scores + intercept)
+        return slope, intercept, choose_threshold(probabilities, count_positives(fields), "f1")
+
+    slope, intercept, threshold = fit(pipeline.compute_log_odds(cells))
+    own_slope, own_intercept, own_threshold = fit(cells.logits["segmenter"])
+    return {
+        "ensemble": {"slope": slope, "intercept": intercept},
+        "threshold": threshold,
+        "segmenter_threshold": (logit(own_threshold) - own_intercept) / own_slope,
+    }
+
+
+def list_public_cases(manifest: Manifest) -> list[str]:
+    """Returns the cases under the names that users may have them by. Others could only clash."""
+    cases = [case for case in manifest.origin.cases if re.match("MIDOG21-|TCGA-|atlas-", case)]
+    return cases + [case.replace("MIDOG21", "midogpp") for case in cases if "MIDOG21" in case]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("fields", type=Path)
+    parser.add_argument("--out", type=Path, default=SHIPPED)
+    args = parser.parse_args()
+    bundle = open_bundle(args.run).in_memory()
+    plain = {
+        "positive": ["mitosis"],
+        "inference.candidate_logit": CANDIDATE_LOGIT,
+        "ensemble": {"network_weights": NETWORK_WEIGHTS, "intercept": 0},
+        "origin.cases": list_public_cases(bundle.manifest),
+    }
+    bundle = change(bundle, plain)
+    bundle = change(bundle, calibrate(bundle, args.fields))
+    print(write_bundle(args.out, bundle.manifest, bundle.contents).manifest.model_id)
+
+
+if __name__ == "__main__":
+    main()
