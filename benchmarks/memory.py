@@ -39,7 +39,14 @@ def measure(frames: list[Sample], area_mm2: int, work: Path) -> Row:
         if not (data / f"{index}.csv").exists():
             write_field(frames, data / f"{index}.jpg", index)
     summary = mitoray.inspect(data)
-    cost = timed("train", data, "--out", fresh(work / "large"), f"--set=segmenter.steps={STEPS}")
+    cost = timed(
+        "train",
+        data,
+        "--from=none",
+        "--out",
+        fresh(work / "large"),
+        f"--set=segmenter.steps={STEPS}",
+    )
     return {
         "mm²": round(summary.area_mm2),
         "Fields": summary.fields,

@@ -15,7 +15,11 @@ from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Dataset, Sample
 from mitoray.storage import write_atomically
 
-SEARCHERS = {"ahbatl": ("ahba", "none"), "mnsc": ("cboa", "boa-paper", "none")}
+SEARCHERS = {
+    "default": ("ahba", "none"),
+    "ahbatl": ("ahba", "none"),
+    "mnsc": ("cboa", "boa-paper", "none"),
+}
 BACKBONES = (
     "resnet50.a1_in1k",
     "resnet18.a1_in1k",

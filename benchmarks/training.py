@@ -7,7 +7,7 @@ from statistics import mean
 
 import numpy as np
 import yaml
-from harness import Row, arguments, fresh, linked, midesec, print_table, remembered, timed
+from harness import Row, arguments, fresh, midesec, print_table, remembered, timed
 
 import mitoray
 from mitoray.data.discovery import read_folders
@@ -15,23 +15,19 @@ from mitoray.evaluation.metrics import Ranking
 from mitoray.evaluation.scores import assess, predict
 from mitoray.storage import write_atomically
 
-RECIPES = ("default", "amibr", "thorough", "two-workers")
+RECIPES = {
+    "default": {},
+    "thorough": {"preset": "thorough"},
+    "from-none": {"from": "none"},
+    "two-workers": {"from": "none", "resources": {"train_workers": 2}},
+}
 
 
 def trained(data: Path, work: Path, recipe: str, seed: int) -> Row:
     """Makes the run `work`/RECIPE-SEED, and gives its cost."""
     folders = [{"path": str(midesec(data, work)[0].absolute())}]
-    if recipe == "amibr":
-        both = {"positive": ["normal", "atypical"], "negative": []}
-        patches = read_folders(data / "amibr", None, decode=False).samples
-        open_ones = (patch for patch in patches if patch.path.name.startswith("MIDOG21"))
-        extra = linked(open_ones, data / "amibr", work / "data/amibr-open")
-        folders.append({"path": str(extra.absolute()), **both})
     config, run = work / f"{recipe}-{seed}.yaml", work / f"{recipe}-{seed}"
-    preset = "thorough" if recipe == "thorough" else "default"
-    settings = {"data": folders, "preset": preset, "seed": seed}
-    if recipe == "two-workers":
-        settings["resources"] = {"train_workers": 2}
+    settings = {"data": folders, "seed": seed} | RECIPES[recipe]
     write_atomically(config, yaml.safe_dump(settings))
     cost = work / f"{recipe}-{seed}-cost.json"
     return remembered(cost, lambda: timed("train", "--config", config, "--out", fresh(run)))
@@ -41,7 +37,7 @@ def default_run(data: Path, work: Path, seed: int) -> Row:
     return trained(data, work, "default", seed)
 
 
-def scores(model: Path, folder: Path) -> Row:
+def scores(model: str | Path, folder: Path) -> Row:
     """Those of `evaluate`, and F1 at the threshold that would have been best."""
     pipeline, samples = mitoray.load(model), read_folders(folder, None, decode=False).samples
     assessment = assess(predict(pipeline, samples), pipeline.manifest)
@@ -52,7 +48,7 @@ def scores(model: Path, folder: Path) -> Row:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:1])
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["default"])
     parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
     columns = {

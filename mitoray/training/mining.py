@@ -8,13 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mitoray.data.samples import Field, count_positives
+from mitoray.data.samples import Field, Sample, Tissue, count_positives
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.scanning import Scanner
 from mitoray.training.crops import Centres, CropSampler
 
 MOST_PER_MM2 = 1000
 """No more of an image's candidates than this are mined, or a hundred in a small image."""
+
+TISSUE_PER_MM2 = 400
+"""Of all the tissue's candidates, about as many are kept as detection would meet."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ def find_false_alarms(sampler: CropSampler, scanner: Scanner, index: int) -> np.
     cells = cells[nearest_distance(cells.points_um, sample.positives_um) > MATCH_RADIUS_UM]
     rows = np.c_[np.full(len(cells), index), cells.points_um, cells.logits["segmenter"]]
     return _sort(rows)[: max(100, round(MOST_PER_MM2 * sample.area_mm2))]
+
+
+def thin_tissue(samples: Sequence[Sample], scanned: Sequence[int], rows: np.ndarray) -> np.ndarray:
+    """Drops the least sure of the candidates that lie in the `scanned` samples' tissue."""
+    tissue = [index for index in scanned if isinstance(samples[index], Tissue)]
+    most = TISSUE_PER_MM2 * sum(samples[index].area_mm2 for index in tissue)
+    rows = _sort(rows)
+    in_tissue = np.isin(rows[:, 0], tissue)
+    return rows[~in_tissue | (np.cumsum(in_tissue) <= most)]
 
 
 def choose_negatives(

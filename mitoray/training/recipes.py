@@ -30,7 +30,7 @@ SEGMENTER_WEIGHTS, BACKBONE_WEIGHTS, PAPERS_WEIGHTS = (
     {source: weights[column] for source, weights in SOURCES.items()} for column in range(3)
 )
 
-BACKBONE_MINES_AT = (0, 0.15, 0.4, 0.65)
+BACKBONE_MINES_AT = (0, 0.2, 0.5)
 
 
 @dataclass(frozen=True)

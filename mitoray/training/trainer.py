@@ -43,7 +43,7 @@ from mitoray.progress import show_progress
 from mitoray.storage import CheckpointStore
 from mitoray.training.crops import Batch, CropSampler
 from mitoray.training.loaders import Loaders, count_loaders
-from mitoray.training.mining import choose_negatives, find_false_alarms
+from mitoray.training.mining import choose_negatives, find_false_alarms, thin_tissue
 from mitoray.training.recipes import Recipe
 
 CHECKPOINT_EVERY = 100
@@ -254,7 +254,7 @@ class _Trainer:
         found = show_progress(
             "Mining false alarms", len(own), map_in_threads(scan, own, task.device)
         )
-        rows = np.vstack([np.empty((0, 4)), *found])
+        rows = thin_tissue(task.samples, own, np.vstack([np.empty((0, 4)), *found]))
         self.candidates = rows if task.miner else None
         return rows
 
