@@ -3,9 +3,9 @@ from: none
 heads:
   atypical: {classes: [normal, atypical]}
 segmenter:
-  steps: 9000
+  steps: 6000
   batch_size: 48
   validation_share: 0.08
 finetune:
-  steps: 9000
+  steps: 4000
   batch_size: 48

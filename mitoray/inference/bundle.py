@@ -22,6 +22,9 @@ from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path,
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
+NEVER_REJECTED = -1e9
+"""As `rejected_logit`, it gives every cell all its orientations."""
+
 PRETRAINED = "pretrained"
 ATYPICAL = "atypical"
 """The head, and its class, whose probability a result gives under that name."""

@@ -14,7 +14,14 @@ import numpy as np
 from mitoray.classifiers.kinds import Scorer, load_scorer
 from mitoray.device import choose_device
 from mitoray.inference import results
-from mitoray.inference.bundle import Bundle, Ensemble, Head, InferenceSettings, Networks
+from mitoray.inference.bundle import (
+    NEVER_REJECTED,
+    Bundle,
+    Ensemble,
+    Head,
+    InferenceSettings,
+    Networks,
+)
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import Extractor, find_accepted
 from mitoray.inference.familiarity import list_warnings, sketch_offsets
@@ -41,7 +48,7 @@ class Pipeline:
         self.manifest = manifest = bundle.manifest
         self.model_id = manifest.model_id
         own = {name: head.backbone for name, head in manifest.heads.items() if head.backbone}
-        settings = manifest.inference.model_copy(update={"rejected_logit": -np.inf})
+        settings = manifest.inference.model_copy(update={"rejected_logit": NEVER_REJECTED})
         self._head_extractors = {
             name: Extractor(Networks(backbone=backbone), settings, bundle.read, device)
             for name, backbone in own.items()

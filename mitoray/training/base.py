@@ -1,6 +1,7 @@
 """The base model that a run starts from, and the rule that the run may not do worse than it."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mitoray.evaluation.metrics import (
     match_outcome,
 )
 from mitoray.evaluation.scores import NAMES
-from mitoray.inference.bundle import Bundle, open_bundle
+from mitoray.inference.bundle import NEVER_REJECTED, Bundle, open_bundle
 from mitoray.inference.head_models import find_model_of
 from mitoray.inference.pipeline import Pipeline
 from mitoray.numerics import logit, sigmoid
@@ -38,8 +39,9 @@ class BaseStage(Stage):
         return bool(self.plan.inherited)
 
     def describe(self) -> object:
-        shapes = self.config.backbone.orientations, self.plan.inherited
-        return self.plan.base_id, shapes, self.plan.training.positive
+        plan, data = self.plan, self.plan.training
+        wanted = plan.inherited, self.config.backbone.orientations
+        return plan.base_id, wanted, data.positive, data.trains_detector
 
     def estimate_stored_bytes(self) -> int:
         return 5 * 10**7
@@ -56,21 +58,19 @@ class BaseStage(Stage):
         base, data = self.bundle.manifest, self.plan.training
         values = base.model_dump(mode="json")
         networks = {name: values["networks"][name] for name in self.plan.inherited}
-        manifest = {"networks": networks, "inference": values["inference"]}
-        manifest["origin"] = {"base": {"model": base.model_id} | base.origin.list_seen()}
+        origin = {"base": {"model": base.model_id} | base.origin.list_seen()}
+        manifest = {"networks": networks, "inference": values["inference"], "origin": origin}
+        is_same_question = base.positive == data.positive
+        if is_same_question:
+            manifest["heads"] = values["heads"]
+            for head in manifest["heads"].values():  # the run's backbone may become another
+                head["backbone"] = head["backbone"] or deepcopy(values["networks"]["backbone"])
+        else:  # its logit says nothing of which cells deserve every orientation
+            manifest["inference"]["rejected_logit"] = NEVER_REJECTED
         if "backbone" in networks:
             networks["backbone"]["config"]["orientations"] = self.config.backbone.orientations
             manifest["references"] = values["references"] if data.trains_detector else []
-        if base.positive == data.positive:  # its heads describe such cells
-            own = {"backbone": base.networks.backbone}
-            heads = {
-                n: h if h.backbone else h.model_copy(update=own) for n, h in base.heads.items()
-            }
-            manifest["heads"] = {name: head.model_dump(mode="json") for name, head in heads.items()}
-        else:  # its logit says nothing of which cells deserve every orientation
-            manifest["inference"]["rejected_logit"] = -1e9
-        details: dict[str, Any] = {"inherited": list(networks), "rival": None}
-        details["weights"] = base.ensemble.network_weights if base.positive == data.positive else {}
+        details: dict[str, Any] = {"inherited": list(networks), "same_question": is_same_question}
         rival = find_model_of(self.bundle, data.positive)
         if rival and len(networks) == 1 + data.trains_detector:
             details["rival"] = rival.manifest.model_dump(mode="json")
@@ -85,15 +85,8 @@ def open_rival(inputs: Output) -> Bundle | None:
 
 def hand_back(rival: Bundle, note: str) -> Output:
     """Returns the output that makes the run's model decide as its base does."""
-    decisive = {
-        "networks",
-        "inference",
-        "ensemble",
-        "threshold",
-        "segmenter_threshold",
-        "references",
-    }
-    return Output(manifest=rival.manifest.model_dump(mode="json", include=decisive), notes=[note])
+    others = {"positive", "heads", "origin"}
+    return Output(manifest=rival.manifest.model_dump(mode="json", exclude=others), notes=[note])
 
 
 def choose_fallback(
@@ -117,6 +110,8 @@ def choose_fallback(
         f" {NAMES[measure]} {decisions[0]:.3f}, against the base model's {ranks[1]:.3f} and"
         f" {decisions[1]:.3f}. The base model stands"
     )
+    if measure != "f1" and rival.manifest.networks.segmenter:  # patches must not move a detector's
+        return hand_back(rival, f"{note}.")
     log_odds = logit(np.concatenate([outcome.scores for outcome in theirs]).clip(1e-9, 1 - 1e-9))
     hits = np.concatenate([label_candidates(o.sample, o.points_um) for o in theirs])
     slope, intercept = fit_calibration(log_odds, hits)
@@ -166,4 +161,4 @@ def measure_gain(before: Ranking, after: Ranking) -> tuple[float, bool]:
         before.weigh(weights)
         after.weigh(weights)
         gains.append(after.average_precision() - before.average_precision())
-    return gains[0], bool(gains[0] > max(LEAST_GAIN, np.nanstd(gains[1:])))
+    return gains[0], count > 1 and bool(gains[0] > max(LEAST_GAIN, np.nanstd(gains[1:])))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mitoray.data.samples import Dataset
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import Manifest, open_bundle
+from mitoray.progress import log
 from mitoray.training.config import (
     FOR_MIXED_DATA,
     FOR_PATCHES,
@@ -32,30 +33,35 @@ def resolve_for(data: Dataset, values: Values) -> tuple[Config, str | None, tupl
     if is_mixed and not plain.finetune.epochs and "backbone" not in inherited:
         defaults = FOR_MIXED_DATA
     if not (base and inherited):
-        return resolve(values, defaults), None, ()
+        if base and "from" in values:
+            log.warning(f"{plain.base}: has no network that fits these settings, so it is unused.")
+        return resolve(values | {"from": NO_BASE}, defaults), None, ()
     own = [_describe_network(base, name, data) for name in inherited]
     return resolve(values, merge_settings({}, *own, defaults)), base.model_id, inherited
 
 
 def _list_inherited(base: Manifest, data: Dataset, values: Values) -> tuple[str, ...]:
     """Returns the base's networks, but for those that the settings describe otherwise."""
-    if data.trains_detector and base.positive != data.positive and "from" not in values:
+    if not data.trains_detector:
+        return ("backbone",) if _fits(base, "backbone", values) else ()
+    if base.positive != data.positive and "from" not in values:
         return ()  # a detector of mitoses is no start for one of other cells
-    asked = merge_settings(PRESETS[values.get("preset", "default")], values)
-    config = resolve(values)
-    inherited = []
-    for name in ("segmenter", "backbone")[not data.trains_detector :]:
-        if network := getattr(base.networks, name):
-            own = network.config.model_dump(exclude={"orientations"}) | {"weights": "pretrained"}
-            settings = getattr(config, name).model_dump(include=set(asked.get(name, {})))
-            is_same = all(own.get(key, value) == value for key, value in settings.items())
-            if name == "backbone":  # fine-tuning through a new linear layer starts from ImageNet
-                is_same &= not (
-                    config.finetune.epochs or (config.finetune.steps and not own["logit"])
-                )
-            if is_same:
-                inherited.append(name)
-    return tuple(inherited)
+    return tuple(name for name in ("segmenter", "backbone") if _fits(base, name, values))
+
+
+def _fits(base: Manifest, name: str, values: Values) -> bool:
+    """Tells whether the base has a network of this name that no given setting contradicts."""
+    config, network = resolve(values), getattr(base.networks, name)
+    if network is None:
+        return False
+    if name == "backbone":  # fine-tuning through a new linear layer starts from ImageNet
+        finetune = config.finetune
+        if finetune.epochs or (finetune.steps and not network.config.logit):
+            return False
+    keys = merge_settings(PRESETS[config.preset], values).get(name, {})
+    given = getattr(config, name).model_dump(include=set(keys))
+    own = network.config.model_dump(exclude={"orientations"}) | {"weights": "pretrained"}
+    return all(own.get(key, value) == value for key, value in given.items())
 
 
 def _describe_network(base: Manifest, name: str, data: Dataset) -> Values:

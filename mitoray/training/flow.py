@@ -1,5 +1,6 @@
 """`train` and `tune`: the list of stages, run in order, and the bundle that their outputs make."""
 
+import math
 from collections.abc import Sequence
 from importlib.metadata import distributions
 
@@ -200,10 +201,12 @@ def _assess_held_out(context: Context, bundle: Bundle) -> Assessment | None:
     if not (samples := context.record.test.samples):
         return None
     pipeline = Pipeline(bundle := bundle.in_memory())
-    networks = {"networks": bundle.manifest.networks.model_dump()}
+    values = bundle.manifest.model_dump(mode="json", include={"networks", "inference"})
     # The table's lower threshold serves every model of the run, even once the images have gone.
-    inputs = Output(manifest=networks, files=bundle.contents), context.read_outputs(["features"])
-    cache = FeatureCache(context, Output.merge(inputs))
+    table = context.read_outputs(["features"]).manifest.get("inference", {})
+    own = values["inference"]
+    own["candidate_logit"] = min(own["candidate_logit"], table.get("candidate_logit", math.inf))
+    cache = FeatureCache(context, Output(manifest=values, files=bundle.contents))
 
     def predict(found: Extracted) -> Prediction:
         sample, cells = found.view.sample, found.cells

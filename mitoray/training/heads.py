@@ -8,7 +8,7 @@ import numpy as np
 from mitoray.data.samples import Sample, View
 from mitoray.data.splits import Folds, deal_folds
 from mitoray.errors import UsageError
-from mitoray.inference.bundle import Ensemble, Head
+from mitoray.inference.bundle import NEVER_REJECTED, Ensemble, Head
 from mitoray.inference.pipeline import combine_classes
 from mitoray.io.marks import normalise_label
 from mitoray.numerics import logit
@@ -65,7 +65,7 @@ class HeadStage(Stage):
 
     def run(self, inputs: Output, context: Context) -> Output:
         backbone = inputs.manifest["networks"]["backbone"]
-        own = {"networks": {"backbone": backbone}, "inference": {"rejected_logit": -1e9}}
+        own = {"networks": {"backbone": backbone}, "inference": {"rejected_logit": NEVER_REJECTED}}
         cache = FeatureCache(context, Output(manifest=own, files=inputs.files))
         workers = context.workers
         kind = self.settings.classifier
@@ -73,7 +73,7 @@ class HeadStage(Stage):
         found = cache.extract(views, f"Features for {self.head}", halve_precision, self.points_um)
         classes = np.concatenate(self.classes)
         names = self.settings.classes
-        folds = self._split()
+        folds = self._split(self.config.finetune.steps != 0 and not inputs.is_inherited("backbone"))
         ensembles, outputs, log_odds = [], [], []
         table = build_table(cache, found, classes == 0, folds, self.config.seed)
         scored = np.concatenate([fold.predicted for fold in table.folds])
@@ -96,15 +96,17 @@ class HeadStage(Stage):
         )
         return Output.merge([*outputs, Output(manifest={"heads": {self.head: head.model_dump()}})])
 
-    def _split(self) -> Folds:
-        """Deals the cases by their rarest class. There are no folds if a class would be lost."""
+    def _split(self, has_learnt_classes: bool) -> Folds:
+        """Deals the cases by their rarest class. There are no folds if a class would be lost.
+
+        If the backbone `has_learnt_classes`, the one fold is the cases that it has not seen.
+        """
         class_count = len(self.settings.classes)
         counts = np.array([np.bincount(own, minlength=class_count) for own in self.classes])
         cases = [sample.case for sample in self.samples]
         rarest = counts[:, counts.sum(axis=0).argmin()].tolist()
         groups = deal_folds(cases, rarest, self.config.search.folds, self.config.seed)
-        if self.config.finetune.steps and self.plan.validation.unit == "case":
-            # The backbone may have learnt these classes from all other cases.
+        if has_learnt_classes and self.plan.validation.unit == "case":
             held_out = [case for group in self.plan.validation.groups for case in group]
             if counts[np.isin(cases, held_out)].sum(axis=0).all():
                 groups = [held_out]

@@ -55,14 +55,16 @@ class NetworkStage(Stage):
     def is_inherited(self) -> bool:
         return self.name in self.plan.inherited
 
+    @property
+    def first_weights(self) -> str:
+        """What the network is built with. An inherited one gets its weights when the stage runs."""
+        return "random" if self.is_inherited else self.settings.weights
+
     def can_adapt(self, steps: Steps) -> bool:
         """Tells whether adapting is asked for, and could be shown to gain."""
-        held_out = [
-            sample for sample in self.plan.training.scored if sample in self.plan.validation
-        ]
-        return bool(steps) and count_positives(held_out) >= (
-            FEWEST_TO_ADAPT if steps == "auto" else 1
-        )
+        held_out = [s for s in self.plan.training.scored if s in self.plan.validation]
+        fewest = FEWEST_TO_ADAPT if steps == "auto" else 1
+        return bool(steps) and count_positives(held_out) >= fewest
 
     @property
     def settings(self) -> Any:
@@ -143,11 +145,6 @@ class NetworkStage(Stage):
         if self.name == "backbone":
             adapted.manifest["references"] = []
         return adapted
-
-    @property
-    def first_weights(self) -> str:
-        """What the network is built with. An inherited one gets its weights when the stage runs."""
-        return "random" if self.is_inherited else self.settings.weights
 
     def _train(self, inputs: Output, context: Context) -> Curve:
         """Trains the network in place. An earlier segmenter in `inputs` mines for it."""

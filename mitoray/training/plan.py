@@ -10,6 +10,7 @@ from mitoray.data.samples import Dataset, Sample, View, count_positives
 from mitoray.data.splits import Folds, set_aside, split
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
+from mitoray.storage import reach_path
 from mitoray.training.config import Config, Values, resolve
 from mitoray.training.defaults import check_steps, resolve_for
 
@@ -95,14 +96,16 @@ def make_plan(values: Values) -> Plan:
         spared = set_aside(training.scored, config.holdout, config.seed, "case")
         test = training.with_samples([s for s in training.scored if s in spared])
         training = training.with_samples([s for s in training.samples if s not in spared])
-    _check_classes(training, config, inherited)
+    _check_classes(training, config)
     validation, folds = plan_splits(training, config, inherited)
     absolute = {
         key: tuple(folder.model_copy(update={"path": folder.path.absolute()}) for folder in folders)
         for key, folders in (("data", config.data), ("test", config.test))
     }
+    is_path = inherited and reach_path(config.base).exists()
+    base = str(reach_path(config.base).absolute()) if is_path else config.base
     return Plan(
-        config=config.model_copy(update=absolute),
+        config=config.model_copy(update={"base": base, **absolute}),
         training=_make_absolute(training),
         test=_make_absolute(test),
         base_id=base_id,
@@ -136,11 +139,9 @@ def _make_absolute(data: Dataset) -> Dataset:
     return data.with_samples([dataclasses.replace(s, path=s.path.absolute()) for s in data.samples])
 
 
-def _check_classes(training: Dataset, config: Config, inherited: Sequence[str]) -> None:
+def _check_classes(training: Dataset, config: Config) -> None:
     place = ", ".join(str(folder.path) for folder in config.data)
     positives = count_positives(training.scored)
-    if len(training.tissue) == len(training.samples):
-        raise MitorayError(f"{place}: holds unlabelled tissue only. Add patches of mitoses.")
     if not positives:
         raise MitorayError(
             f"{place}: holds no mitoses at all (no mark labelled {' or '.join(training.positive)})."
@@ -151,7 +152,7 @@ def _check_classes(training: Dataset, config: Config, inherited: Sequence[str]) 
             f"{place}: holds positive patches only. Add a folder of negative ones, such as"
             " 'nonmitosis', or annotated fields, or a folder of plain tissue."
         )
-    if not training.has_truth and not (config.finetune.steps or "backbone" in inherited):
+    if not training.has_truth and not config.finetune.steps:
         raise UsageError(
             f"{place}: has no annotated fields, so the backbone must learn to decide. Set"
             " finetune.steps to 'auto' and finetune.epochs to 0, as the default preset does."

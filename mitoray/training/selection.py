@@ -136,17 +136,20 @@ class ModelSelection:
     def find_better(self, current: Manifest) -> Output | None:
         """Returns the model of the best of all trials, if that clearly beats `current`."""
         best = self.choose(own_trials_only=False)
-        is_better = self.find_fallback(best) is None
-        scores = "the search was measured against the base model"
+        if self.find_fallback(best):
+            log.info(
+                "Kept the bundle: on held-out images, the search fell short of the base model."
+            )
+            return None
+        scores = "on held-out images, the search has reached the base model"
         if current.origin.search_score is not None:  # or else it is the base model
             members = current.ensemble.members
             own = [self._load_member(m.kind, m.parameters, m.weight) for m in members]
             earlier = Blend(self.table, own)
-            is_better &= best.beats(earlier)
             scores = f"the search reached {best.score:.4f} against its {earlier.score:.4f}"
-        if not is_better:
-            log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
-            return None
+            if not best.beats(earlier):
+                log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
+                return None
         log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
         return self.fit(best)
 
@@ -260,7 +263,7 @@ class ModelSelection:
     def _list_untuned_weights(self) -> dict[str, float]:
         weights = {"segmenter": self.classifier.segmenter_weight, "referee": REFEREE_WEIGHT}
         # An inherited logit may answer another question than this run's.
-        if not self.inputs.is_inherited("backbone") or "backbone" in self.inputs.details["weights"]:
+        if not self.inputs.is_inherited("backbone") or self.inputs.details["same_question"]:
             weights["backbone"] = 1.0
         return {name: w for name, w in weights.items() if name in self.table.cells.logits}
 

@@ -19,7 +19,7 @@ from mitoray.training.selection import ModelSelection, SearchStage, pick_best
 from mitoray.training.stages import Context
 from mitoray.training.trials import Journal, Objective, TrialResult, make_space
 from mitoray.training.tuner import JournalledSearcher
-from tests.helpers import TINY_BACKBONE
+from tests.helpers import TINY_BACKBONE, write_patches
 
 UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
 
@@ -182,3 +182,15 @@ def test_a_table_past_its_limit_drops_copies_first_and_keeps_every_fold(own_run,
     originals, views = count_images(len(table.labels) * 3 // 4)
     assert 12 == originals < views < 24
     assert count_images(1) == (4, 4)
+
+
+def test_too_few_cells_to_rank_trials_keep_the_untuned_classifier(tmp_path):
+    data, out = write_patches(tmp_path / "data", range(3)), tmp_path / "run"
+    mitoray.train(data, out=out, set=TINY_BACKBONE, searcher="none", classifier="xgboost")
+    selection = select(out)
+    perfect = TrialResult([1.0] * 3, 9 * np.float32(selection.table.labels), 1, complete=True)
+    selection.journal.add("xgboost", "ahba", UNTUNED | {"max_depth": 1}, perfect)
+    selection.journal.trials[0] = selection.journal.trials[0].model_copy(update={"score": 0.5})
+    blend = selection.choose(own_trials_only=False)
+    assert [member.parameters for member in blend.members] == [UNTUNED]
+    assert "only 18 cells of one class" in selection.fit(blend).notes[0]
