@@ -1,18 +1,20 @@
 """Sets the thresholds of a run of train.py on validation fields, and ships it as `pretrained`.
 
 python pretraining/publish.py RUN FIELDS, where FIELDS holds the P0_ fields of MiDeSeC. They set
-four numbers, and no weight.
+the thresholds and the scale of the probabilities, and no weight of a network or a classifier.
 """
 
 import argparse
+import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mitoray.data.discovery import read_folders
-from mitoray.data.samples import count_positives
-from mitoray.evaluation.metrics import choose_threshold, label_candidates
+from mitoray.data.samples import Sample, count_positives
+from mitoray.evaluation.metrics import Ranking, choose_threshold, label_candidates, match_outcome
 from mitoray.inference.bundle import PRETRAINED, Bundle, Manifest, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
 from mitoray.inference.pipeline import Pipeline
@@ -23,7 +25,7 @@ from mitoray.training.ensembles import fit_calibration
 
 SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
 NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
-CANDIDATE_LOGIT = -4.0
+CANDIDATE_RECALL = 0.95
 
 
 def change(bundle: Bundle, values: dict) -> Bundle:
@@ -31,9 +33,18 @@ def change(bundle: Bundle, values: dict) -> Bundle:
     return Bundle.from_values(manifest, bundle.contents)
 
 
-def calibrate(bundle: Bundle, folder: Path) -> dict:
+def choose_candidate_logit(bundle: Bundle, fields: Sequence[Sample]) -> float:
+    """Returns the highest threshold whose candidates hold `CANDIDATE_RECALL` of the mitoses."""
+    scanner = Pipeline(change(bundle, {"inference.candidate_logit": -9})).extractor.scanner
+    found = ((field, scanner.scan(Raster.of(field.read())).cells) for field in fields)
+    ranking = Ranking([match_outcome(f, c.points_um, c.logits["segmenter"]) for f, c in found])
+    enough = ranking.thresholds[ranking.tp >= CANDIDATE_RECALL * ranking.positives]
+    return math.floor(10 * enough[0]) / 10
+
+
+def calibrate(bundle: Bundle, fields: Sequence[Sample]) -> dict:
     """Returns the probabilities' slope and intercept, and the thresholds."""
-    pipeline, fields = Pipeline(bundle), read_folders(folder, None).samples
+    pipeline = Pipeline(bundle)
     scanner, embed = pipeline.extractor.scanner, pipeline.extractor.embed
     found = [scanner.scan(Raster.of(field.read()), embed).cells for field in fields]
     pairs = zip(fields, found, strict=True)
@@ -67,14 +78,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=SHIPPED)
     args = parser.parse_args()
     bundle = open_bundle(args.run).in_memory()
+    fields = read_folders(args.fields, None).samples
     plain = {
         "positive": ["mitosis"],
-        "inference.candidate_logit": CANDIDATE_LOGIT,
+        "inference.candidate_logit": choose_candidate_logit(bundle, fields),
         "ensemble": {"network_weights": NETWORK_WEIGHTS, "intercept": 0},
         "origin.cases": list_public_cases(bundle.manifest),
     }
     bundle = change(bundle, plain)
-    bundle = change(bundle, calibrate(bundle, args.fields))
+    bundle = change(bundle, calibrate(bundle, fields))
     print(write_bundle(args.out, bundle.manifest, bundle.contents).manifest.model_id)
 
 
