@@ -26,6 +26,8 @@ from mitoray.training.ensembles import fit_calibration
 SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
 NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
 CANDIDATE_RECALL = 0.95
+FEATURES_LIMIT = 0.5
+"""Just above every validation field. The usual limit suits one lab's narrower reference."""
 
 
 def change(bundle: Bundle, values: dict) -> Bundle:
@@ -83,6 +85,7 @@ def main() -> None:
         "positive": ["mitosis"],
         "inference.candidate_logit": choose_candidate_logit(bundle, fields),
         "ensemble": {"network_weights": NETWORK_WEIGHTS, "intercept": 0},
+        "familiarity.features": FEATURES_LIMIT,
         "origin.cases": list_public_cases(bundle.manifest),
     }
     bundle = change(bundle, plain)

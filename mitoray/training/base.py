@@ -70,6 +70,7 @@ class BaseStage(Stage):
         if "backbone" in networks:
             networks["backbone"]["config"]["orientations"] = self.config.backbone.orientations
             manifest["references"] = values["references"] if data.trains_detector else []
+            manifest["familiarity"] = values["familiarity"]
         details: dict[str, Any] = {"inherited": list(networks), "same_question": is_same_question}
         rival = find_model_of(self.bundle, data.positive)
         if rival and len(networks) == 1 + data.trains_detector:
