@@ -18,7 +18,14 @@ from mitoray.networks.config import (
     StoredReferee,
     StoredSegmenter,
 )
-from mitoray.storage import compute_key, digest_bytes, link_or_copy, reach_path, write_atomically
+from mitoray.storage import (
+    as_path,
+    compute_key,
+    digest_bytes,
+    link_or_copy,
+    reach_path,
+    write_atomically,
+)
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
@@ -224,15 +231,14 @@ class Bundle:
 
 def locate_model(model: str | Path) -> Path:
     """Returns a model's place. `pretrained` is the shipped one, unless there is such a path."""
-    place = reach_path(model)
-    if str(model) == PRETRAINED and not place.exists():
+    if str(model) == PRETRAINED and not Path(PRETRAINED).exists():
         return Path(__file__).parents[1] / PRETRAINED
-    return place
+    return as_path(model)
 
 
 def open_bundle(model: str | Path) -> Bundle:
     """Opens a bundle, the bundle of a run folder, or `pretrained`."""
-    place = locate_model(model)
+    place = reach_path(locate_model(model))
     for folder in (place, place / "bundle"):
         if (folder / MANIFEST).is_file():
             return Bundle(folder, _read_manifest(folder / MANIFEST))

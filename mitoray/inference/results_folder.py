@@ -209,6 +209,8 @@ def _add_digests(receipt: Receipt, old: dict[str, Any], results: Path) -> None:
     receipt.name = next(iter(old["sizes"])).removesuffix(".csv")
     findings = Findings(Detections.model_validate(old["result"]))
     contents = result_files(receipt.name, receipt.row["image"], findings)
+    summary = f"{receipt.name}.json"
+    contents[summary] = contents[summary].replace(b'\n "atypical_count": null,', b"")  # it had none
     overview = f"{receipt.name}{OVERVIEW_SUFFIX}"
     if len(picture := read_if_present(results / overview) or b"") == old["sizes"].get(overview):
         contents[overview] = picture

@@ -73,6 +73,7 @@ class Classifications(BaseModel, frozen=True):
     label: str | None = None
     positive: bool | None = None
     probability: float | None = None
+    atypical: float | None = None
     model: str
     results: list[NamedClassification]
 

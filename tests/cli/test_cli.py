@@ -35,7 +35,7 @@ def test_the_version_is_the_changelogs():
 def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     summary = json.loads(cli("inspect", fields, "--json").stdout)
     assert (summary["images"], summary["cases"], summary["area_mm2"]) == (12, 4, 0.1106)
-    assert 0.2 < summary["disk_gb"] < 0.3
+    assert 0.05 < summary["disk_gb"] < 0.06
     result = cli("evaluate", own_run, unseen, "--json", "--device", "cpu")
     assert result.stderr.startswith("Device: cpu")
     scores = json.loads(result.stdout)
@@ -57,7 +57,7 @@ def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
         ({"data/dataset.yaml": ""}, [], 2, "resolution is unknown"),
         ({"data/a.csv": "x,y"}, [], 1, "no mitoses at all"),
         ({}, ["--set", "serach.trials=3"], 2, "Did you mean 'search'"),
-        ({}, [], 1, "Cannot load the pretrained weights"),
+        ({}, ["--from", "none"], 1, "Cannot load the pretrained weights"),
         ({"run/thesis.docx": "mine"}, [], 2, "not a mitoray run"),
     ],
 )

@@ -164,5 +164,6 @@ def test_training_and_evaluation_read_regions_of_slides(run, tissue, slide, tmp_
         1,
     ) and scores.f1 > 0.7
     extra = write_patches(tmp_path / "extra", [0], ["mitosis"])
-    mitoray.train([data, extra], out=tmp_path / "run", set=QUICK | {"segmenter.steps": 60})
+    settings = QUICK | {"segmenter.steps": 60, "finetune.steps": 0}
+    mitoray.train([data, extra], out=tmp_path / "run", set=settings)
     assert mitoray.evaluate(tmp_path / "run", data).seen_in_training == 2

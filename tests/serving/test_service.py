@@ -71,6 +71,7 @@ def test_the_cli_python_and_http_give_identical_detections(client, run, unseen, 
         assert post(client, "detect", image).json() == python
         outlines = [found.pop("outline") for found in python["detections"]]
         assert all(found.pop("heads") == {} for found in python["detections"])
+        assert all(found.pop("atypical") is None for found in python["detections"])
         rows = csv.DictReader((tmp_path / f"{image.stem}.csv").read_text().splitlines())
         assert [{key: float(row[key]) for key in row} for row in rows] == python["detections"]
         features = json.loads((tmp_path / f"{image.stem}.geojson").read_text())["features"]
@@ -199,7 +200,7 @@ def test_a_full_service_refuses_at_once_and_then_answers_many_clients_alike(clie
     head = f"Host: localhost\r\nAuthorization: {bearer}\r\nContent-Length: 999"
     head += "\r\nContent-Type: multipart/form-data; boundary=b"
     with ExitStack() as uploads:
-        for _ in range(48):
+        for _ in range(50):  # a probe may hold one of the 48 places as an upload arrives
             connection = socket.create_connection((client.base_url.host, client.base_url.port))
             uploads.enter_context(connection)
             connection.sendall(f"POST /v1/detect HTTP/1.1\r\n{head}\r\n\r\n--b".encode())

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mitoray import MitorayError
 from mitoray.data.samples import Dataset
 from mitoray.training.config import add_folders, merge_settings, read_config_file, resolve
+from mitoray.training.defaults import check_steps
 from mitoray.training.plan import make_plan, plan_splits
 from tests.helpers import sample, write_patches
 from tests.synthetic import write_fields
@@ -84,9 +85,11 @@ def test_later_layers_win_and_a_file_finds_folders_beside_it(tmp_path):
         ({"heads.phase.classes": ["a", "A"]}, "lists a class twice"),
         ({"segmenter.steps": "many"}, "'segmenter.steps' cannot be 'many'"),
         ({"preset": "best"}, "no preset 'best'"),
-        ({"backbone.neck": True}, "needs finetune.epochs"),
+        ({"backbone.neck": True}, "Set finetune.epochs above 0"),
+        ({"finetune": {"epochs": 1, "steps": 1}}, "are both set"),
+        ({"segmenter.steps": 0}, "no base model gives one"),
     ],
 )
 def test_a_wrong_setting_is_named(values, cause):
     with pytest.raises(MitorayError, match=cause):
-        resolve(merge_settings({}, values))
+        check_steps(resolve(merge_settings({}, values)), inherited=())

@@ -209,6 +209,6 @@ def test_a_runs_curves_hold_the_loss_on_cases_that_the_segmenter_never_saw(run):
 def test_too_little_disk_is_refused_before_any_work(fields, tmp_path, monkeypatch):
     needed = 1e9 * mitoray.inspect(fields).disk_gb
     monkeypatch.setattr(shutil, "disk_usage", Mock(return_value=Mock(free=0.99 * needed)))
-    with pytest.raises(MitorayError, match=r"run: has 0.2\d GB free, and training needs about"):
+    with pytest.raises(MitorayError, match=r"run: has 0.05 GB free, and training needs about"):
         mitoray.train(fields, out=tmp_path / "run")
     assert not list(Path(tmp_path).iterdir())
