@@ -1,8 +1,9 @@
 PYTHON ?= $(if $(shell command -v python3.14),python3.14,python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Two test processes share the cores, so idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2
+# Two test processes share the cores, so idle threads must not spin. The hub's client overflows on
+# a timeout of years, which some environments set.
+PYTEST := OMP_WAIT_POLICY=PASSIVE HF_HUB_ETAG_TIMEOUT=600 $(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: install demo test quick gpu-test lint
 
