@@ -61,7 +61,7 @@ def train(
     flags = _drop_unset({"preset": preset, "from": base and str(base), "seed": seed, "mpp": mpp})
     values = read_config_file(reach_path(config)) if config else {}
     values = merge_settings(values, set or {}, flags, _search_flags(searcher, classifier, trials))
-    if run.record_path.exists() and run.record().predates_base:
+    if run.predates_base:
         values = {"from": "none"} | values
     plan = make_plan(add_folders(add_folders(values, "data", data), "test", test))
 

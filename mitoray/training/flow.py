@@ -57,7 +57,7 @@ def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> 
             history.keep_current(run)
             before = run.bundle()
             earlier = run.record() if before else record
-            record.predates_base = earlier.predates_base
+            record.predates_base = run.predates_base
             run.note_progress(record)
             _run_stages(due, context)
             if not record.journal and SearchStage.name in keys:

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mitoray.data.samples import Sample, count_positives
+from mitoray.data.samples import Sample
 from mitoray.data.tile_cache import measure_cache
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import name_file
 from mitoray.networks.config import (
     BackboneConfig,
     SegmenterConfig,
-    Steps,
 )
 from mitoray.numerics import Curve
 from mitoray.progress import log, show_progress
@@ -35,9 +34,6 @@ NETWORK_BYTES = 10**8
 """About what a default network takes on disk, with its copies."""
 
 MAX_GRAPH_BYTES = 2 * 10**9  # protobuf's limit on one ONNX file
-FEWEST_TO_ADAPT = 30
-"""Fewer held-out positives could not show a gain, so `steps: auto` then leaves a network alone."""
-
 CROPS_PER_GPU = 32
 """By default a batch is spread over GPUs no thinner than this, or they would mostly wait."""
 
@@ -59,12 +55,6 @@ class NetworkStage(Stage):
     def first_weights(self) -> str:
         """What the network is built with. An inherited one gets its weights when the stage runs."""
         return "random" if self.is_inherited else self.settings.weights
-
-    def can_adapt(self, steps: Steps) -> bool:
-        """Tells whether adapting is asked for, and could be shown to gain."""
-        held_out = [s for s in self.plan.training.scored if s in self.plan.validation]
-        fewest = FEWEST_TO_ADAPT if steps == "auto" else 1
-        return bool(steps) and count_positives(held_out) >= fewest
 
     @property
     def settings(self) -> Any:
@@ -200,9 +190,7 @@ class SegmenterStage(NetworkStage):
 
     @property
     def is_wanted(self) -> bool:
-        if self.is_inherited:
-            return self.can_adapt(self.settings.steps)
-        return self.plan.training.trains_detector
+        return self.plan.training.trains_detector and not self.plan.is_frozen(self.name)
 
     def build_network(self) -> Any:
         from mitoray.networks.segmenter import SegmenterNetwork
@@ -225,7 +213,7 @@ class BackboneStage(NetworkStage):
 
     @property
     def is_wanted(self) -> bool:
-        return not self.is_inherited or self.can_adapt(self.config.finetune.steps)
+        return not self.plan.is_frozen(self.name)
 
     @property
     def samples(self) -> Sequence[Sample]:

@@ -15,6 +15,8 @@ from mitoray.training.config import Config, Values, resolve
 from mitoray.training.defaults import check_steps, resolve_for
 
 CASES_TO_SPARE = 10
+FEWEST_TO_ADAPT = 30
+"""Fewer held-out positives could not show a gain, so `steps: auto` then leaves a network alone."""
 
 
 class Plan(BaseModel):
@@ -42,6 +44,13 @@ class Plan(BaseModel):
         data = self.training
         has_both = len({len(patch.positives_um) for patch in data.patches}) == 2
         return [s for s in data.samples if s.kind == "field" or (s.kind == "patch" and has_both)]
+
+    def is_frozen(self, network: str) -> bool:
+        """Tells whether a network is inherited, and no attempt will be made to adapt it."""
+        steps = (self.config.segmenter if network == "segmenter" else self.config.finetune).steps
+        held_out = [sample for sample in self.training.scored if sample in self.validation]
+        fewest = FEWEST_TO_ADAPT if steps == "auto" else 1
+        return network in self.inherited and not (steps and count_positives(held_out) >= fewest)
 
     def list_views(self) -> list[View]:
         """Returns the examples, each with its restained copies."""
@@ -71,6 +80,12 @@ class Plan(BaseModel):
             notes.append(
                 "The segmenter trained on the images that set the threshold, which may therefore be"
                 " too high for new ones. Run 'mitoray calibrate' on other cases."
+            )
+        unused = len(self.training.samples) - len(self.examples)
+        if unused and all(map(self.is_frozen, ("segmenter", "backbone"))):
+            notes.append(
+                f"{unused} patches or images of tissue went unused: they serve only the networks,"
+                " and no network was adapted. To try that, set finetune.steps to a number."
             )
         if not self.test.samples:
             notes.append(

@@ -119,6 +119,10 @@ class Run:
         """Reads the record of the run's bundle or, before it has one, of its first training."""
         return read_record(self.record_path)
 
+    @property
+    def predates_base(self) -> bool:
+        return self.record_path.exists() and self.record().predates_base
+
     def read_pending(self) -> Record | None:
         """Reads the record of a later training that has not finished, if there is one."""
         return read_record(self.pending_path) if self.pending_path.exists() else None

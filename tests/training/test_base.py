@@ -1,6 +1,7 @@
 """Training from a base model. A small one, trained on generated tissue, serves as the base."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -62,8 +63,22 @@ def test_a_network_that_the_settings_describe_is_trained(fields, settings, first
 
 
 def test_enough_held_out_mitoses_bring_an_attempt_to_adapt(fields, monkeypatch):
-    monkeypatch.setattr(network_stages, "FEWEST_TO_ADAPT", 3)
+    monkeypatch.setattr("mitoray.training.plan.FEWEST_TO_ADAPT", 3)
     assert list_stage_names(fields)[:3] == ["base", "segmenter", "backbone"]
+
+
+def test_data_that_no_stage_will_use_is_named(fields, tmp_path):
+    extra = write_patches(tmp_path, [0], ["mitosis"])
+    plan = make_plan({"data": [{"path": fields}, {"path": extra}]})
+    assert plan.list_notes()[0].startswith("6 patches or images of tissue went unused")
+
+
+def test_a_run_of_the_last_release_goes_on_without_a_base(released, fields):
+    for _ in range(2):
+        with patch("mitoray.api.runs.train_run") as train_run:
+            mitoray.train(fields, out=released / "run")
+        assert train_run.call_args.args[1].config.base == "none"
+        mitoray.rollback(released / "run", open_bundle(released / "run").manifest.model_id)
 
 
 def test_a_referees_settings_become_the_backbones_or_are_refused_by_name(released, fields):
