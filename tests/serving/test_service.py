@@ -200,11 +200,16 @@ def test_a_full_service_refuses_at_once_and_then_answers_many_clients_alike(clie
     head = f"Host: localhost\r\nAuthorization: {bearer}\r\nContent-Length: 999"
     head += "\r\nContent-Type: multipart/form-data; boundary=b"
     with ExitStack() as uploads:
-        for _ in range(50):  # a probe may hold one of the 48 places as an upload arrives
-            connection = socket.create_connection((client.base_url.host, client.base_url.port))
-            uploads.enter_context(connection)
-            connection.sendall(f"POST /v1/detect HTTP/1.1\r\n{head}\r\n\r\n--b".encode())
-        wait_for(lambda: post(client, "detect", field).status_code == 503)
+
+        def stall_more_and_probe():
+            """The probe itself may hold the last place, and get an upload refused."""
+            for _ in range(25):
+                connection = socket.create_connection((client.base_url.host, client.base_url.port))
+                uploads.enter_context(connection)
+                connection.sendall(f"POST /v1/detect HTTP/1.1\r\n{head}\r\n\r\n--b".encode())
+            return post(client, "detect", field).status_code == 503
+
+        assert any(stall_more_and_probe() for _ in range(10))
     wait_for(lambda: post(client, "detect", field).is_success)
     with ThreadPoolExecutor(24) as pool:
         answers = list(pool.map(lambda _: post(client, "detect", field), range(48)))
