@@ -43,6 +43,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**28)
 
 
+def release_freed_memory() -> None:
+    """Returns to the system what glibc has kept of freed memory."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def cpu_count() -> int:
     """Returns the CPUs that this process may use, within its affinity and its container's quota."""
     import cv2

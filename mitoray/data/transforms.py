@@ -8,6 +8,8 @@ _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
 _AXES = np.vstack([_STAINS, np.cross(*_STAINS)]).T
 _UNMIX = np.linalg.inv(_AXES)
 DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
+STRIP_PX = 256
+"""A field is restained this many rows at a time, since its densities take four times its bytes."""
 
 
 def restain(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0) -> np.ndarray:
@@ -19,8 +21,12 @@ def restain(pixels: np.ndarray, rng: np.random.Generator, strength: float = 1.0)
     hues = _AXES + strength * rng.normal(0, 0.05, (3, 3))
     lamp = strength * (rng.uniform(-0.03, 0.03, (3, 1)) + rng.uniform(-0.05, 0.05))
     change = np.hstack([(hues * amounts) @ _UNMIX, lamp])
-    light = cv2.exp(cv2.transform(cv2.LUT(pixels, DENSITY), -change))
-    return cv2.convertScaleAbs(light, alpha=256, beta=-1)
+    restained = np.empty(pixels.shape, np.uint8)
+    for top in range(0, len(pixels), STRIP_PX):
+        rows = slice(top, top + STRIP_PX)
+        light = cv2.exp(cv2.transform(cv2.LUT(pixels[rows], DENSITY), -change))
+        restained[rows] = cv2.convertScaleAbs(light, alpha=256, beta=-1)
+    return restained
 
 
 MAX_ZOOM = 1.2

@@ -7,6 +7,7 @@ from importlib.metadata import distributions
 from mitoray import __version__
 from mitoray.cluster.workers import Workers
 from mitoray.data.samples import Field, ImageGoneError, View, count_positives
+from mitoray.device import release_freed_memory
 from mitoray.errors import UsageError
 from mitoray.evaluation.scores import Assessment, Prediction, assess
 from mitoray.inference.bundle import Bundle, Manifest, write_bundle
@@ -142,6 +143,7 @@ def _run_stages(stages: Sequence[Stage], context: Context) -> None:
         folder = context.folder(stage.name)
         stage.run(context.read_outputs(stage.inputs), context).write(folder)
         (folder / CHECKPOINT).unlink(missing_ok=True)
+        release_freed_memory()
 
 
 def _find_journal(context: Context) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mitoray.classifiers.kinds import Kind, MemberKind, Parameters
 from mitoray.data.samples import Sample, count_positives
+from mitoray.device import release_freed_memory
 from mitoray.errors import MitorayError
 from mitoray.evaluation.metrics import choose_threshold, match_outcome
 from mitoray.inference.bundle import Manifest
@@ -271,6 +272,7 @@ class ModelSelection:
         return self.classifier.untuned(kind) | PLAIN_ROWS
 
     def _run_on_ray(self, kind: Kind, count: int) -> None:
+        release_freed_memory()  # this process only waits, while the workers need it
         placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
         from mitoray.training.tuner import JournalledSearcher, run_tuner  # once Ray has started
 

@@ -27,6 +27,9 @@ from mitoray.storage import write_atomically
 from mitoray.training.config import PLAIN_ROWS
 from mitoray.training.features import FeatureTable
 
+MOST_SHARED_VALUES = 2 * 10**7
+"""Of a larger table, a worker keeps only one choice of columns prepared."""
+
 
 def make_space(kind: Kind, layout: FeatureLayout, fixed: Sequence[str] = ()) -> dict[str, Axis]:
     """Returns what trials vary: a classifier's parameters, its columns and its rows' weights."""
@@ -94,6 +97,8 @@ class Objective:
         table = self.table
         rows = slice(None) if fold is None else table.folds[fold].fitted
         key = kind, fold, parameters["layer"], parameters["pool_um"]
+        if table.cells.features.size > MOST_SHARED_VALUES:
+            self.learners = {old: own for old, own in self.learners.items() if old[2:] == key[2:]}
         learner = self.learners.get(key) or make_learner(
             kind,
             lambda: table.select(rows, parameters),
