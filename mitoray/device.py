@@ -1,6 +1,7 @@
 """The device that the work runs on, and the threads that share it."""
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -44,7 +45,8 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Returns to the system what glibc has kept of freed memory."""
+    """Frees what only reference cycles hold, and returns to the system what glibc has kept."""
+    gc.collect()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 

@@ -17,7 +17,7 @@ from mitoray.classifiers.kinds import (
     load_scorer,
     make_learner,
 )
-from mitoray.device import openmp_threads
+from mitoray.device import openmp_threads, release_freed_memory
 from mitoray.errors import MitorayError
 from mitoray.networks.config import ALL, FeatureLayout
 from mitoray.numerics import History
@@ -56,7 +56,7 @@ class Objective:
 
     table: FeatureTable
     device: str = "cpu"
-    learners: dict[object, Learner] = field(default_factory=dict)
+    learners: dict[tuple[object, ...], Learner] = field(default_factory=dict)
 
     def run_trial(
         self, kind: MemberKind, parameters: Parameters, prune_below: Sequence[float] = ()
@@ -98,7 +98,7 @@ class Objective:
         rows = slice(None) if fold is None else table.folds[fold].fitted
         key = kind, fold, parameters["layer"], parameters["pool_um"]
         if table.cells.features.size > MOST_SHARED_VALUES:
-            self.learners = {old: own for old, own in self.learners.items() if old[2:] == key[2:]}
+            self._keep_only(key[2:])
         learner = self.learners.get(key) or make_learner(
             kind,
             lambda: table.select(rows, parameters),
@@ -110,6 +110,11 @@ class Objective:
             self.learners[key] = learner
         own = {name: value for name, value in parameters.items() if name not in PLAIN_ROWS}
         return learner.fit(own, table.weigh(rows, parameters), table.seed, history)
+
+    def _keep_only(self, columns: tuple[object, ...]) -> None:
+        if any(key[2:] != columns for key in self.learners):
+            self.learners.clear()
+            release_freed_memory()
 
 
 class Journal:
