@@ -17,6 +17,7 @@ def test_it_is_small_and_a_path_of_its_name_comes_first(run, tmp_path, monkeypat
     assert mitoray.load("pretrained").model_id == mitoray.load(run).model_id
 
 
+@pytest.mark.slow
 def test_it_finds_the_mitoses_of_a_real_case_and_another_threshold_is_another_model(tmp_path):
     usual, strict = (
         mitoray.evaluate("pretrained", TISSUE, threshold=own, report=tmp_path / "report.html")

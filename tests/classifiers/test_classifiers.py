@@ -12,6 +12,7 @@ from mitoray.classifiers.dbn import RBM, DBNClassifier
 from mitoray.classifiers.kinds import SPACES, ClassifierSettings, load_scorer, make_learner
 
 
+@pytest.mark.slow
 def test_the_dbn_is_a_scikit_learn_estimator():
     results = check_estimator(DBNClassifier(width=32, epochs=4, learning_rate=0.02), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40

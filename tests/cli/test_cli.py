@@ -32,6 +32,7 @@ def test_the_version_is_the_changelogs():
     assert cli("--version").stdout == f"mitoray {latest}\n"
 
 
+@pytest.mark.slow
 def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     summary = json.loads(cli("inspect", fields, "--json").stdout)
     assert (summary["images"], summary["cases"], summary["area_mm2"]) == (12, 4, 0.1106)

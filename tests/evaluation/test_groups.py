@@ -38,6 +38,7 @@ def test_a_group_scores_as_its_cases_alone_do(model, data, tmp_path):
     assert (alone.by, alone.groups) == (None, [])
 
 
+@pytest.mark.slow
 def test_the_text_the_json_and_the_report_agree(page, model, data, tmp_path):
     words = "evaluate", model, data, "--by", "<b>tumour", "--report", tmp_path / "report.html"
     result = json.loads(cli(*words, "--json").stdout)

@@ -150,6 +150,7 @@ def test_a_folder_resumes_and_redoes_only_what_is_unfinished_or_changed(run, tis
     assert len((out / "summary.csv").read_text().splitlines()) == 5
 
 
+@pytest.mark.slow
 def test_training_and_evaluation_read_regions_of_slides(run, tissue, slide, tmp_path):
     (data := tmp_path / "data").mkdir()
     shutil.copy(slide, data / "a.svs")

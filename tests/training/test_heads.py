@@ -32,6 +32,7 @@ def tint_mitoses(source, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_labs_own_classes_are_learnt_and_reach_every_output(own_run, fields, unseen, tmp_path):
     training, test = tint_mitoses(fields, tmp_path / "a"), tint_mitoses(unseen, tmp_path / "b")
     heads = {

@@ -24,6 +24,7 @@ def own_files(run):
     return {path: path.read_bytes() for path in paths}
 
 
+@pytest.mark.slow
 def test_a_replaced_model_is_listed_usable_and_comes_back_whole(own_run, field, caplog):
     first, files = mitoray.status(own_run), own_files(own_run)
     found = mitoray.load(own_run).detect(field, 0.25)

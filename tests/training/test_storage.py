@@ -41,6 +41,7 @@ def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tm
         mitoray.train(data, out=f"{bucket}/a/data", **options)
 
 
+@pytest.mark.slow
 def test_detect_reads_and_writes_storage_and_names_a_bad_object(bucket, run, unseen, field):
     model, frames = upload(run / "bundle", f"{bucket}/b/model"), upload(unseen, f"{bucket}/b/in")
     as_path(f"{frames}/case08/bad.png").write_bytes(b"no image")

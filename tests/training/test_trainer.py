@@ -145,6 +145,7 @@ def test_an_interrupted_training_resumes_and_ends_as_an_unbroken_one(
     assert all(value.equal(second["network"][key]) for key, value in first["network"].items())
 
 
+@pytest.mark.slow
 def test_a_repeated_command_goes_on_from_the_runs_checkpoint(fields, tmp_path, monkeypatch, caplog):
     steps, take_step = [], trainer._Trainer._take_step
 
