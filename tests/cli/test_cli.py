@@ -50,6 +50,7 @@ def test_json_goes_to_stdout(own_run, fields, unseen, unseen_patches):
     assert len(json.loads(cli("classify", own_run, unseen_patches, "--json").stdout)) == 42
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "flags", "status", "cause"),
     [
