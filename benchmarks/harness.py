@@ -35,26 +35,29 @@ def remembered(path: Path, measure: Callable[[], Row]) -> Row:
     return json.loads(path.read_bytes())
 
 
-def timed(*words: object) -> Row:
-    return timed_python("-m", "mitoray", *words)
+def timed(*words: object, measures: Sequence[str] = ("rss",)) -> Row:
+    return timed_python("-m", "mitoray", *words, measures=measures)
 
 
-def timed_python(*words: object) -> Row:
-    """Runs a command: its seconds, and the peak resident memory summed over its processes.
+def timed_python(*words: object, measures: Sequence[str] = ("rss",)) -> Row:
+    """Runs a command: its seconds, and the peak GiB of each measure, summed over its processes.
 
-    That counts a shared page, such as a library's, once for each process that uses it.
+    "rss" counts a shared page once for each process that uses it. "pss" counts it once, but takes
+    long enough to read that it disturbs the time.
     """
-    started, peak = time.monotonic(), 0
+    started, peaks = time.monotonic(), dict.fromkeys(measures, 0.0)
+    read = psutil.Process.memory_full_info if "pss" in measures else psutil.Process.memory_info
     process = psutil.Popen([sys.executable, *map(str, words)], stdout=sys.stderr)
     with ThreadPoolExecutor(1) as pool:
         ended = pool.submit(lambda: (process.wait(), time.monotonic())[1])
         while wait([ended], 0.25).not_done:
             with suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                family = list(map(read, [process, *process.children(recursive=True)]))
+                for name, peak in peaks.items():
+                    peaks[name] = max(peak, sum(getattr(own, name) for own in family) / 2**30)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, words)
-    return {"seconds": ended.result() - started, "gib": peak / 2**30}
+    return {"seconds": ended.result() - started} | peaks
 
 
 def fresh(folder: Path) -> Path:

@@ -39,19 +39,14 @@ def measure(frames: list[Sample], area_mm2: int, work: Path) -> Row:
         if not (data / f"{index}.csv").exists():
             write_field(frames, data / f"{index}.jpg", index)
     summary = mitoray.inspect(data)
-    cost = timed(
-        "train",
-        data,
-        "--from=none",
-        "--out",
-        fresh(work / "large"),
-        f"--set=segmenter.steps={STEPS}",
-    )
+    flags = "--from=none", f"--set=segmenter.steps={STEPS}", "--out", fresh(work / "large")
+    cost = timed("train", data, *flags, measures=("pss", "rss"))
     return {
         "mm²": round(summary.area_mm2),
         "Fields": summary.fields,
         "Mitoses": summary.mitoses,
-        "Peak GiB": round(cost["gib"], 2),
+        "Peak GiB": round(cost["pss"], 2),
+        "With shared pages counted for each process": round(cost["rss"], 2),
         "Disk foretold, GB": summary.disk_gb,
         "Minutes": round(cost["seconds"] / 60),
     }

@@ -149,7 +149,7 @@ def main() -> None:
         pace = row["seconds"] / mosaic.area_mm2
         ratios = ", ".join(f"{ratio:.1f}x" for ratio in row["ratios"])
         times = f"{row['seconds']:.1f}", f"{row['peer']:.1f}", ratios, f"{200 * pace:.0f}"
-        rows.append([recipe, f"{mosaic.area_mm2:.0f} mm²", *times, f"{row['gib']:.2f}"])
+        rows.append([recipe, f"{mosaic.area_mm2:.0f} mm²", *times, f"{row['rss']:.2f}"])
     header = ["Model", "Slide", "Seconds", "Peer, s per mm²", "Ratios", "Seconds per 200 mm²"]
     print_table([*header, "Peak GiB"], rows)
     slide, whole = (

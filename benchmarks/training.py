@@ -64,7 +64,7 @@ def main() -> None:
     for recipe in args.recipes:
         costs = [trained(args.data, args.work, recipe, seed) for seed in args.seeds]
         minutes = ", ".join(f"{cost['seconds'] / 60:.1f}" for cost in costs)
-        print(f"{recipe}: {minutes} minutes, up to {max(cost['gib'] for cost in costs):.1f} GiB")
+        print(f"{recipe}: {minutes} minutes, up to {max(cost['rss'] for cost in costs):.1f} GiB")
         tests = midesec(args.data, args.work)[1], args.data / "midog094"
         for test in () if args.train_only else tests:
             runs = [args.work / f"{recipe}-{seed}" for seed in args.seeds]
