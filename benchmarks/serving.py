@@ -112,10 +112,10 @@ def endurance(
         "crowd": Counter(str(answer[1]) for answer in crowd),
         "slowest_refusal": max(refusals, default=0),
     }
-    row["rss"] = [gib()]
+    row["gib"] = [gib()]
     for _ in range(4):
         figures(load(f"{url}/detect", frames, 16, 50) + load(f"{url}/classify", patches, 16, 450))
-        row["rss"].append(gib())
+        row["gib"].append(gib())
     right = {index: body for index, *_, body in load(f"{url}/detect", frames[:8], 4, 8)}
     for half in "segmentation", "classification", "ingress":
         victim = next(p for p in server.children(True) if f"mitoray:{half}" in "".join(p.cmdline()))
@@ -157,7 +157,7 @@ def main() -> None:
     print(
         f"100 clients at once: {row['crowd']}, the slowest 503 after {row['slowest_refusal']:.1f} s"
     )
-    print("GiB after each 500 requests:", ", ".join(f"{gib:.2f}" for gib in row["rss"]), "\n")
+    print("GiB after each 500 requests:", ", ".join(f"{gib:.2f}" for gib in row["gib"]), "\n")
     print_table(
         ["Killed", "Longest gap, s", "Failed", "Wrong"],
         ([half, *row[half].values()] for half in ("segmentation", "classification", "ingress")),
