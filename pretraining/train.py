@@ -37,7 +37,9 @@ def list_folders(data: Path, more_tissue: Path, links: Path) -> list[dict]:
         name = source.name
         link_files(source, "*.jpg", links / name / name)
         mpp = read_folder_settings(source).mpp
-        folders.append({"path": links / name, "mpp": mpp, "case": PATIENTS.get(name)})
+        folder = {"path": links / name, "mpp": mpp, "case": PATIENTS.get(name)}
+        if folder not in folders:  # a slide may have images in both places
+            folders.append(folder)
     return folders
 
 
