@@ -37,9 +37,7 @@ def list_folders(data: Path, more_tissue: Path, links: Path) -> list[dict]:
         name = source.name
         link_files(source, "*.jpg", links / name / name)
         mpp = read_folder_settings(source).mpp
-        folder = {"path": links / name, "mpp": mpp, "case": PATIENTS.get(name)}
-        if folder not in folders:  # a slide may have images in both places
-            folders.append(folder)
+        folders.append({"path": links / name, "mpp": mpp, "case": PATIENTS.get(name)})
     return folders
 
 
