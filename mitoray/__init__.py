@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mitoray.api.evaluation import calibrate as calibrate
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
+    from mitoray.api.recounting import recount as recount
     from mitoray.api.reviewing import review as review
     from mitoray.api.runs import models as models
     from mitoray.api.runs import rollback as rollback
@@ -35,6 +36,7 @@ _HOMES = {
     "inspect": "api.inspection",
     "load": "inference.pipeline",
     "models": "api.runs",
+    "recount": "api.recounting",
     "review": "api.reviewing",
     "rollback": "api.runs",
     "serve": "api.serving",

@@ -7,5 +7,5 @@ segmenter:
   batch_size: 48
   validation_share: 0.08
 finetune:
-  steps: 4000
+  steps: 4500
   batch_size: 48

@@ -137,11 +137,12 @@ class _Job:
     def _search(self, task: _Task) -> Findings:
         with open_raster(task.path, task.mpp) as raster:
             scan = self.pipeline.scan(raster, task.roi, task.path.name)
-            result = self.pipeline.count(scan, self.hotspot_mm2)
+            result, basis = self.pipeline.count(scan, self.hotspot_mm2)
+            rejected = list_rejected(scan, result.threshold)
             overview = None
-            if raster.pyramid.is_slide or result.hotspot:
-                overview = draw_overview(raster, scan.thumbnail, result, task.path.name)
-            return Findings(result, list_rejected(scan, result.threshold), overview)
+            if raster.pyramid.is_slide or result.hotspot or result.exclusions:
+                overview = draw_overview(raster, scan.thumbnail, result, rejected, task.path.name)
+            return Findings(result, rejected, overview, basis.pack())
 
 
 def _cannot_search(task: _Task, cause: str) -> MitorayError:
@@ -197,8 +198,9 @@ def detect(
     results = Results(folder)
     batch = Batch[Detections]()
     tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
+    settings = hotspot_mm2, pipeline.model_id
     try:
-        if work := _find_unfinished(tasks, (hotspot_mm2, pipeline.model_id), results, batch):
+        if work := _find_unfinished(tasks, settings, results, batch):
             several_slides = sum(item.is_large for item in work) > 1
             with Workers(address, device=device, all_gpus=several_slides) as workers:
                 workers.check([item.task.path for item in work] + list(rois.values()))

@@ -11,9 +11,11 @@ from mitoray.data.samples import count_positives
 from mitoray.data.splits import split
 from mitoray.device import announce_device, choose_device
 from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.counts import measure_errors
 from mitoray.evaluation.groups import add_group_scores, assign_groups
 from mitoray.evaluation.scores import (
     Evaluation,
+    Scores,
     assess,
     check_comparable,
     count_seen,
@@ -101,6 +103,19 @@ def _check_report_path(path: Path) -> None:
         )
 
 
+class CountRatio(BaseModel, frozen=True):
+    """The count over the true one, with its 95% interval."""
+
+    ratio: float
+    interval: tuple[float, float] | None
+
+
+def _describe_count(scores: Scores) -> CountRatio | None:
+    if scores.count_ratio is None:
+        return None
+    return CountRatio(ratio=scores.count_ratio, interval=scores.intervals.get("count_ratio"))
+
+
 class Calibration(BaseModel, frozen=True):
     """What `calibrate` did.
 
@@ -112,6 +127,8 @@ class Calibration(BaseModel, frozen=True):
     measure: str
     before: float
     after: float
+    count_before: CountRatio | None = None
+    count_after: CountRatio | None = None
     refitted: str
     tried: dict[str, float]
     images: int
@@ -128,7 +145,7 @@ def calibrate(
     mpp: float | None = None,
     device: str | None = None,
 ) -> Calibration:
-    """Refits a model to a few of another lab's images. Unless that gains, it stays as it is.
+    """Refits a model to a few of another lab's images. Unless that gains, it decides as before.
 
     Args:
         model: "pretrained", a bundle or a run folder.
@@ -160,7 +177,13 @@ def calibrate(
             " in two images or more; ten fields with thirty do well."
         )
     announce_device(pipeline.device)
-    from mitoray.training.calibration import PENALTIES, cross_validate, embed_lab_images, refit
+    from mitoray.training.calibration import (
+        PENALTIES,
+        cross_validate,
+        embed_lab_images,
+        refit,
+        weigh_option,
+    )
 
     lab = embed_lab_images(pipeline, samples)
     if sum(labels.any() for labels in lab.labels) < 2:
@@ -168,19 +191,25 @@ def calibrate(
             f"{place}: the segmenter finds these mitoses in fewer than two images. Check mpp and"
             " the marks ('mitoray inspect --draw'); if they are right, train with this data added."
         )
-    tried = {"nothing": lab.score([pipeline] * len(samples))}
-    tried |= {name: cross_validate(pipeline, lab, folds, own) for name, own in PENALTIES.items()}
-    best = max(tried, key=tried.__getitem__)  # of equals, the least change
-    bundle, references = pipeline.bundle, manifest.references
+    outcomes = {"nothing": lab.match([pipeline] * len(samples))}
+    outcomes |= {name: cross_validate(pipeline, lab, folds, own) for name, own in PENALTIES.items()}
+    scores = {name: lab.score(own) for name, own in outcomes.items()}
+    tried = {name: getattr(own, lab.measure) or 0 for name, own in scores.items()}
+    best = max(scores, key=lambda name: weigh_option(scores[name], lab.measure))  # or the first
+    bundle = pipeline.bundle
     if best in PENALTIES:
         bundle = refit(pipeline, lab, range(len(samples)), PENALTIES[best])
-        references = [*references, fit_reference(lab.stains, Cells.join(lab.cells).features)]
     origin = {
         "cases": sorted({*manifest.origin.cases, *dataset.cases}),
         "images": images,
         "recipe": CALIBRATED,
     }
-    changes = {"origin": manifest.origin.model_copy(update=origin), "references": references}
+    changes: dict[str, object] = {"origin": manifest.origin.model_copy(update=origin)}
+    if dataset.fields:  # whatever was refitted, the lab's images are now familiar and measured
+        reference = fit_reference(lab.stains, Cells.join(lab.cells).features)
+        changes["references"] = [*manifest.references, reference]
+        changes["inference"] = bundle.manifest.inference.model_copy(update={"quality": lab.quality})
+        changes["errors"] = measure_errors(manifest.errors, outcomes[best], 0)
     manifest = bundle.manifest.model_copy(update=changes)
     if earlier and earlier.model_id != manifest.model_id:
         raise _not_empty(folder)
@@ -191,6 +220,8 @@ def calibrate(
         measure=lab.measure,
         before=tried["nothing"],
         after=tried[best],
+        count_before=_describe_count(scores["nothing"]),
+        count_after=_describe_count(scores[best]),
         refitted=best,
         tried=tried,
         images=len(samples),

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,16 +20,17 @@ from mitoray.evaluation.scores import predict
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.exports import GREEN, ORANGE
 from mitoray.inference.pipeline import Pipeline, load
-from mitoray.io.annotations import REVIEWED
-from mitoray.io.json_formats import collection, feature, polygon
+from mitoray.io.folders import REVIEWED
+from mitoray.io.json_formats import collection, feature, join_polygons, polygon
+from mitoray.io.marks import DOUBTFUL
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.io.regions import list_polygons
 from mitoray.progress import log, show_progress
 from mitoray.storage import Paths, reach_path, write_atomically
 from mitoray.training.run import Run
 
-DOUBTFUL, UNMARKED = "doubtful", "unmarked"
-"""Classes that training refuses, so that no question goes unanswered into the labels."""
+UNMARKED = "unmarked"
+"""A class that training refuses, so that no question goes unanswered into the labels."""
 
 COLOURS = {"mitosis": GREEN, "look-alike": (0, 110, 255), "region": (90, 90, 90)}
 WINDOW_UM = 200
@@ -74,11 +75,10 @@ def list_own_marks(sample: Sample, corner_px: np.ndarray) -> Iterator[Feature]:
     """Yields a sample's cells under their own labels, as outlines where those were drawn."""
     for cell in sample.cells:
         centre_px = corner_px + np.array([cell.x_um, cell.y_um]) / sample.mpp
-        geometry = {"type": "Point", "coordinates": centre_px.round(1).tolist()}
+        geometry: Mapping[str, Any] = {"type": "Point", "coordinates": centre_px.round(1).tolist()}
         if cell.outlines_um:
             rings = (corner_px + np.array(ring) / sample.mpp for ring in cell.outlines_um)
-            pieces = [polygon(ring)["coordinates"] for ring in rings]
-            geometry = {"type": "MultiPolygon", "coordinates": pieces}
+            geometry = join_polygons(list(map(polygon, rings)))
         yield feature(geometry, cell.label, COLOURS["mitosis" if cell.positive else "look-alike"])
 
 
@@ -152,8 +152,8 @@ def review(
 
 def _ask_about_unmarked(pipeline: Pipeline, fields: Sequence[Sample], count: int) -> Sheets:
     found = [
-        cells[nearest_distance(cells.points_um, field.points_um) > MATCH_RADIUS_UM]
-        for field, cells in predict(pipeline, fields)
+        own.cells[nearest_distance(own.cells.points_um, own.sample.points_um) > MATCH_RADIUS_UM]
+        for own in predict(pipeline, fields)
     ]
     masks = pick_highest([cells.probabilities for cells in found], count)
     by_image = defaultdict(list)

@@ -270,6 +270,15 @@ def detect(
 
 
 @app.command()
+def recount(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A folder that 'detect' wrote.")],
+) -> None:
+    """Count again from marks that you have corrected in QuPath."""
+    batch = mitoray.recount(folder)
+    _finish(batch, text.counts(batch))
+
+
+@app.command()
 def classify(
     model: Model,
     patches: Annotated[list[str], typer.Argument(metavar="PATCH_OR_FOLDER...")],

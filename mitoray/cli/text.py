@@ -51,8 +51,10 @@ def summary(data: Summary) -> str:
 
 
 def _figure(scores: Scores, name: str) -> str:
-    value = getattr(scores, name)
-    interval = scores.intervals.get(name)
+    return _format(getattr(scores, name), scores.intervals.get(name))
+
+
+def _format(value: float | None, interval: tuple[float, float] | None) -> str:
     if value is None:
         return "undefined"
     return f"{value:.3f}" + (f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
@@ -65,8 +67,19 @@ def evaluation(result: Evaluation) -> str:
     lines = [f"{NAMES[name]:<19}{_figure(result, name)}" for name in result.headlines]
     lines.append(f"{'Counts':<19}{result.tp} hits, {result.fn} misses, {result.fp} false alarms")
     if result.kind == "fields":
+        lines.append(f"{'Count error':<19}{_figure(result, 'count_error')} of the truth, by case")
+        if scores := result.score_agreement:
+            lines.append(f"{'Scores agree':<19}in {scores.agreeing} of {scores.cases} cases")
         lines.append(f"{'Segmenter alone':<19}F1 {_figure(result, 'segmenter_f1')}")
-    lines += _some([f"  {row.case}: {NAMES[main]} {_figure(row, main)}" for row in result.cases])
+    if result.mpp:
+        lines.append(f"{'Resolution':<19}{', '.join(map(str, result.mpp))} µm/px")
+    lines += _some(
+        [
+            f"  {row.case}: {NAMES[main]} {_figure(row, main)},"
+            f" counted {row.tp + row.fp} for {row.tp + row.fn}"
+            for row in result.cases
+        ]
+    )
     if result.by:
         lines.append(f"By {result.by}")
     for row in result.groups:
@@ -126,12 +139,22 @@ def calibration(result: Calibration) -> str:
         [
             f"{'Refitted':<19}{result.refitted}",
             f"{NAMES[result.measure]:<19}{result.before:.3f} before, {result.after:.3f} after",
+            *_list_count_ratios(result),
             f"{'Measured on':<19}{result.images} images with {result.mitoses} positives, each left"
             f" out of its fit ({result.folds} folds by {result.folds_by})",
             f"{'Model':<19}{result.out}",
-            "Note: this figure chose among three options, so it is a little optimistic.",
+            "Note: this figure chose among a few options, so it is a little optimistic.",
         ]
     )
+
+
+def _list_count_ratios(result: Calibration) -> list[str]:
+    if not (result.count_before and result.count_after):
+        return []
+    before, after = (
+        _format(c.ratio, c.interval) for c in (result.count_before, result.count_after)
+    )
+    return [f"{'Count over truth':<19}{before} before, {after} after"]
 
 
 def sheets(batch: Batch[Sheet]) -> str:

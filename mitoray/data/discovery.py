@@ -25,7 +25,14 @@ from mitoray.geometry import as_points
 from mitoray.io.annotations import AnnotatedFolder
 from mitoray.io.folders import Folder, find_files, is_settings_file, subfolders
 from mitoray.io.images import MAX_PATCH_UM, FolderMpp, Raster, check_mpp, check_patch_size
-from mitoray.io.marks import DEFAULT_POSITIVE, Annotation, Mark, Vocabulary, canonicalise_labels
+from mitoray.io.marks import (
+    DEFAULT_POSITIVE,
+    Annotation,
+    Mark,
+    Vocabulary,
+    canonicalise_labels,
+    is_left_out,
+)
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.io.regions import Region, cut_regions, list_polygons
 from mitoray.progress import log, show_progress
@@ -72,22 +79,25 @@ def split_into_fields(
     """Yields the whole image, or each of its annotated regions."""
     annotation = annotation.in_pixels(raster.size_px, raster.bounds_px[:2])
     marks = list(dict.fromkeys(annotation.marks))
-    areas = [mark.shape for mark in marks if vocabulary.is_region(mark.label)]
+    drawn = [mark for mark in marks if vocabulary.is_region(mark.label)]
+    areas = [mark.shape for mark in drawn if not is_left_out(mark.label)]
+    holes = shapely.union_all([mark.shape for mark in drawn if is_left_out(mark.label)])
     cells = [
         _clamp_to_image(mark, raster) for mark in marks if not vocabulary.is_region(mark.label)
     ]
     _check_fit(annotation, cells, image, raster)
-    if not areas and FIELD.admits(raster) and not raster.pyramid.scanned_px:
+    is_field = FIELD.admits(raster) and not raster.pyramid.scanned_px
+    if is_field and not drawn:
         yield _MarkedPart(cells)
         return
-    if not areas and not complete:
+    if not (areas or complete or is_field):
         raise MitorayError(
             f"{annotation.source}: does not say which part of the slide {image.name} was annotated."
             " Outline each such part, with the class 'region'; or, if every mitosis on the slide"
             " is marked, write 'complete: true' in dataset.yaml."
         )
     whole = shapely.union_all(areas) if areas else shapely.box(*raster.bounds_px)
-    regions = list(cut_regions(whole, raster))
+    regions = list(cut_regions(whole - holes if holes.area else whole, raster))
     if not regions:
         raise MitorayError(
             f"{annotation.source}: its regions cover no part of {image.name}."

@@ -64,10 +64,22 @@ def vary_appearance(
     return restain(pixels, rng, strength)
 
 
-def vary_scanner(pixels: np.ndarray, mpp: float, rng: np.random.Generator) -> np.ndarray:
-    """Returns the pixels as another scanner might give them: coarser, sharpened, compressed."""
-    size = pixels.shape[1::-1]
-    scale = min(1, mpp / rng.uniform(0.35, 0.55)) if rng.random() < 0.35 else 1
+def vary_scanner(
+    pixels: np.ndarray,
+    mpp: float,
+    rng: np.random.Generator,
+    softened_share: float,
+    most_blur_um: float,
+) -> np.ndarray:
+    """Returns the pixels as another scanner might give them: softer, sharpened, compressed.
+
+    A softened crop is scanned more coarsely, and half of those are out of focus too.
+    """
+    size, scale = pixels.shape[1::-1], 1.0
+    if rng.random() < softened_share:
+        scale = min(1, mpp / rng.uniform(0.35, 0.55))
+        if most_blur_um and rng.random() < 0.5:
+            pixels = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(0.3, 1) * most_blur_um / mpp)
     pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if rng.random() < 0.3:
         amount = rng.uniform(0.2, 1.2)

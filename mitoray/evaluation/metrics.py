@@ -1,14 +1,16 @@
 """Metrics from counts, and from the ranking of scores. An undefined metric is NaN."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from mitoray.data.samples import Sample
 from mitoray.geometry import MATCH_RADIUS_UM, match_points, nearest_distance
 from mitoray.numerics import ratio
+
+Verdict = Literal["hit", "miss", "false alarm"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class Outcome:
         called = self.scores >= threshold
         tp, fp = int(np.sum(called & self.hits)), int(np.sum(called & ~self.hits))
         return tp, self.positives - tp, fp, int(np.sum(~called & ~self.hits))
+
+    def list_verdicts(self, threshold: float) -> Iterator[tuple[np.ndarray, float | None, Verdict]]:
+        """Yields each detection and each missed positive: its place, any score, and what it is."""
+        called = self.scores >= threshold
+        for index in np.flatnonzero(called | self.hits):
+            on_positive: Verdict = "hit" if called[index] else "miss"
+            verdict = on_positive if self.hits[index] else "false alarm"
+            yield self.points_um[index], float(self.scores[index]), verdict
+        for point_um in np.delete(self.sample.positives_um, self.found[self.hits], axis=0):
+            yield point_um, None, "miss"
 
 
 def match_outcome(sample: Sample, points_um: np.ndarray, scores: np.ndarray) -> Outcome:
@@ -61,6 +73,7 @@ def count_metrics(tp: Any, fn: Any, fp: Any, tn: Any) -> dict[str, np.ndarray]:
         "f1": ratio(2 * tp, 2 * tp + fp + fn),
         "precision": precision,
         "recall": recall,
+        "count_ratio": ratio(tp + fp, tp + fn),
         "specificity": specificity,
         "balanced_accuracy": (recall + specificity) / 2,
         "mcc": ratio(tp * tn - fp * fn, np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))),
@@ -101,7 +114,10 @@ def choose_threshold(probabilities: np.ndarray, positives: int, measure: str) ->
 
     That is steadier than the peak of the measure itself on a few dozen labels.
     """
-    if measure == "balanced_accuracy":
+    if measure == "count_ratio":  # as many cells are called as there are positives
+        ranked = np.append(np.sort(probabilities)[::-1], 0)
+        best = ranked[min(positives, len(probabilities)) - 1 :][:2].mean()
+    elif measure == "balanced_accuracy":
         best = probabilities.mean()
     else:  # a call raises F1 if its probability is over half of that F1
         expected = np.cumsum(np.sort(probabilities)[::-1])

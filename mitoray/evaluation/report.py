@@ -146,18 +146,11 @@ class Shelf:
 
 def build_gallery(outcomes: Sequence[Outcome], threshold: float) -> list[Shelf]:
     """Picks hits, misses and false alarms, each spread evenly over its probabilities."""
-    cells: dict[str, list[Cell]] = {"Hits": [], "Misses": [], "False alarms": []}
+    titles = {"hit": "Hits", "miss": "Misses", "false alarm": "False alarms"}
+    cells: dict[str, list[Cell]] = {title: [] for title in titles.values()}
     for outcome in outcomes:
-        called = outcome.scores >= threshold
-        for index in np.flatnonzero(called | outcome.hits):
-            title = (
-                "False alarms" if not outcome.hits[index] else "Hits" if called[index] else "Misses"
-            )
-            cells[title].append(
-                Cell(outcome.sample, outcome.points_um[index], outcome.scores[index])
-            )
-        for point_um in np.delete(outcome.sample.positives_um, outcome.found[outcome.hits], axis=0):
-            cells["Misses"].append(Cell(outcome.sample, point_um, None))
+        for point_um, probability, verdict in outcome.list_verdicts(threshold):
+            cells[titles[verdict]].append(Cell(outcome.sample, point_um, probability))
     read = functools.lru_cache(1)(_read_if_there)
     shelves = []
     for title, group in cells.items():

@@ -12,6 +12,15 @@ from pydantic import BaseModel, BeforeValidator
 from mitoray.data.samples import Dataset, Field, Patch, Sample, View
 from mitoray.device import map_in_threads, split_chunks
 from mitoray.errors import UsageError
+from mitoray.evaluation.counts import (
+    CellRow,
+    ImageRow,
+    ScoreAgreement,
+    compare_counts,
+    list_cell_rows,
+    make_image_row,
+    summarise_doubts,
+)
 from mitoray.evaluation.metrics import (
     Outcome,
     Ranking,
@@ -21,19 +30,22 @@ from mitoray.evaluation.metrics import (
 )
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.candidates import Cells
+from mitoray.inference.counting import check_image
 from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline
+from mitoray.inference.quality import Condition
 from mitoray.io.images import Raster
 from mitoray.numerics import ratio
 from mitoray.progress import show_progress
 
 DRAWS = 1000
 CASES_FOR_INTERVALS = 5
-FIELD_MEASURES = ("f1", "precision", "recall")
+FIELD_MEASURES = ("f1", "precision", "recall", "count_ratio")
 PATCH_MEASURES = ("balanced_accuracy", "recall", "specificity", "precision", "f1", "mcc")
 NAMES = {
     "f1": "F1",
     "precision": "Precision",
     "recall": "Recall",
+    "count_ratio": "Count over truth",
     "specificity": "Specificity",
     "balanced_accuracy": "Balanced accuracy",
     "mcc": "MCC",
@@ -58,6 +70,7 @@ class Scores(BaseModel, frozen=True):
     f1: Figure
     precision: Figure
     recall: Figure
+    count_ratio: Figure = None
     specificity: Figure = None
     balanced_accuracy: Figure = None
     mcc: Figure = None
@@ -79,7 +92,10 @@ class GroupScores(Scores, frozen=True):
 
 
 class Evaluation(Scores, frozen=True):
-    """A model's scores on a data set, with a row for each case, and each value of a column `by`."""
+    """A model's scores on a data set, with a row for each case, and each value of a column `by`.
+
+    `count_error` is the sum of the cases' errors, without their signs, over the true count.
+    """
 
     kind: Literal["fields", "patches"]
     average_precision: Figure
@@ -88,9 +104,14 @@ class Evaluation(Scores, frozen=True):
     segmenter_f1: Figure = None
     segmenter_best_f1: Figure = None
     calibration_error: Figure = None
+    count_error: Figure = None
+    score_agreement: ScoreAgreement | None = None
+    mpp: list[float] = []
     threshold: float
     resampled: Literal["cases", "images"]
     cases: list[CaseScores]
+    by_image: list[ImageRow] = []
+    detections: list[CellRow] = []
     by: str | None = None
     groups: list[GroupScores] = []
     model: str
@@ -176,8 +197,14 @@ def _rank(ranking: Ranking, weights: np.ndarray, with_auc: bool) -> dict[str, np
     return dict(zip(measures, np.array(rows).T, strict=True))
 
 
-Prediction = tuple[Sample, Cells]
-"""An image and its scored cells."""
+@dataclass(frozen=True)
+class Prediction:
+    """An image with its scored cells and, if it was scanned, its condition and its stain."""
+
+    sample: Sample
+    cells: Cells
+    condition: Condition | None = None
+    stain: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -213,13 +240,14 @@ def predict(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Predictio
     """Takes fields, or else patches, through the pipeline."""
 
     def predict_fields(group: list[Sample]) -> list[Prediction]:
-        return [(field, pipeline.scan(Raster.of(View(field).read())).cells) for field in group]
+        scans = ((field, pipeline.scan(Raster.of(View(field).read()))) for field in group)
+        return [Prediction(field, own.cells, own.condition, own.stain) for field, own in scans]
 
     def predict_patches(group: list[Sample]) -> list[Prediction]:
         cells = pipeline.judge(
             pipeline.extractor.propose_centres([patch.read() for patch in group])
         )
-        return list(zip(group, cells.split([1] * len(group)), strict=True))
+        return list(map(Prediction, group, cells.split([1] * len(group))))
 
     is_patches = isinstance(samples[0], Patch)
     job, size = (predict_patches, PATCHES_AT_ONCE) if is_patches else (predict_fields, 1)
@@ -229,9 +257,12 @@ def predict(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Predictio
 
 def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
     """Scores predictions on fields, or on patches, at the model's threshold."""
-    outcomes, alone = [], []
-    for sample, cells in predictions:
+    outcomes, alone, images = [], [], []
+    for prediction in predictions:
+        sample, cells, condition = prediction.sample, prediction.cells, prediction.condition
         outcomes.append(match_outcome(sample, cells.points_um, cells.probabilities))
+        doubts = check_image(condition, prediction.stain, cells, manifest)[0] if condition else []
+        images.append(make_image_row(outcomes[-1], manifest.threshold, condition, doubts))
         if isinstance(sample, Field):
             alone.append(match_outcome(sample, cells.points_um, cells.logits["segmenter"]))
     samples = [outcome.sample for outcome in outcomes]
@@ -239,15 +270,20 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
     values = compute_pooled_figures(outcomes, threshold)
     if alone and manifest.segmenter_threshold is not None:
         values |= _score_segmenter(alone, manifest.segmenter_threshold)
+    if alone:
+        values |= compare_counts(images)
     seen = count_seen(samples, manifest)
     values |= {
         "kind": "fields" if alone else "patches",
         "threshold": threshold,
         "calibration_error": calibration_error(outcomes),
         "cases": score_cases(outcomes, threshold),
+        "mpp": sorted({sample.mpp for sample in samples}),
+        "by_image": images,
+        "detections": [row for outcome in outcomes for row in list_cell_rows(outcome, threshold)],
         "model": manifest.model_id,
         "seen_in_training": seen,
-        "notes": _list_notes(samples, seen, manifest),
+        "notes": summarise_doubts(images) + _list_notes(samples, seen, manifest),
     }
     return Assessment(Evaluation.model_validate(values), outcomes)
 

@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from mitoray.classifiers.kinds import MemberKind, Parameters
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.familiarity import FamiliarityLimits, Reference
+from mitoray.inference.grading import ErrorRates
+from mitoray.inference.quality import QualityLimits
 from mitoray.networks.config import (
     Columns,
     FileName,
@@ -31,6 +33,9 @@ FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 NEVER_REJECTED = -1e9
 """As `rejected_logit`, it gives every cell all its orientations."""
+
+UNCORRECTED = {"full_darkness": 0.0}
+"""The quality limits of a model that is to see pale staining as it is."""
 
 PRETRAINED = "pretrained"
 ATYPICAL = "atypical"
@@ -66,6 +71,7 @@ class InferenceSettings(BaseModel, frozen=True):
     rejected_logit: float = -2.0  # a cell that gets no more is shown in no further orientation
     referee_cells: int = 4  # the side of the central square that a referee averages
     rejected_score: float = -6.0  # stands for the members' score where a referee has rejected
+    quality: QualityLimits = QualityLimits()
 
     def with_candidate_logit(self, logit: float) -> "InferenceSettings":
         return self.model_copy(update={"candidate_logit": logit})
@@ -147,6 +153,7 @@ class Manifest(BaseModel, frozen=True):
     ensemble: Ensemble
     threshold: float
     segmenter_threshold: float | None = None
+    errors: ErrorRates = ErrorRates()
     heads: dict[str, Head] = {}
     references: list[Reference] = []
     familiarity: FamiliarityLimits = FamiliarityLimits()
@@ -271,10 +278,13 @@ def migrate_manifest(values: dict[str, Any]) -> dict[str, Any]:
         "network_weights": {name: p["weight"] for name, p in parts.items() if "weight" in p},
     }
     segmenter = parts.get("segmenter", {})
+    inference: dict[str, Any] = {"quality": UNCORRECTED}
+    if segmenter:
+        inference["candidate_logit"] = segmenter["candidate_logit"]
     return {
         "positive": values["positive"],
         "networks": {name: {"config": p["shape"], **p["files"]} for name, p in parts.items()},
-        "inference": {"candidate_logit": segmenter["candidate_logit"]} if segmenter else {},
+        "inference": inference,
         "ensemble": ensemble,
         "threshold": values["decision"]["threshold"],
         "segmenter_threshold": segmenter.get("alone_logit"),

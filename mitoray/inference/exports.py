@@ -11,15 +11,17 @@ import numpy as np
 
 from mitoray.inference.results import Detection, Detections, Findings, Point
 from mitoray.io.folders import OVERVIEW_SUFFIX
-from mitoray.io.json_formats import collection, feature, polygon
-from mitoray.io.marks import ATYPICAL_MITOSIS
+from mitoray.io.json_formats import collection, feature, join_polygons, polygon
+from mitoray.io.marks import ATYPICAL_MITOSIS, DOUBTFUL, IGNORED
 
-COLUMNS = (
+FIRST_COLUMNS = (
     "image", "name", "count", "tissue_mm2", "density_per_mm2", "hotspot_count", "hotspot_mm2",
-    "mitotic_score", "mpp", "model", "notes", "error", "atypical_count",
+    "mitotic_score", "mpp", "model", "notes", "error",
 )  # fmt: skip
-LATER_COLUMNS = ("atypical_count",)
+LATER_COLUMNS = ("atypical_count", "score_range", "excluded_mm2", "reviewed")
 """A table that mitoray 0.3.0 began lacks these."""
+
+COLUMNS = FIRST_COLUMNS + LATER_COLUMNS
 
 Table = Mapping[str, Mapping[str, Any]]
 """Each image's row, by its id."""
@@ -80,6 +82,7 @@ def _as_csv(lines: Iterable[Sequence[str]]) -> bytes:
 
 
 GREEN, ORANGE, MAGENTA = (0, 200, 120), (255, 140, 0), (255, 0, 200)
+YELLOW, GREY = (240, 210, 0), (120, 120, 120)
 SUMMARY_NAME = "summary"
 
 
@@ -92,7 +95,7 @@ def file_names(name: str) -> list[str]:
 def result_files(name: str, image: str, findings: Findings) -> dict[str, bytes]:
     """Returns the content of each of an image's files."""
     result = findings.result
-    values = {"image": image, **result.model_dump(exclude={"detections"})}
+    values = {"image": image, **result.model_dump(exclude={"detections", "exclusions"})}
     contents = (
         as_csv(result),
         json.dumps(as_geojson(result)).encode(),
@@ -118,7 +121,10 @@ def _list_measurements(found: Detection) -> dict[str, float]:
 
 
 def as_geojson(result: Detections) -> dict[str, Any]:
-    """Returns the outlines and the hotspot, counted from the origin as QuPath counts."""
+    """Returns the mitoses, further deciding cells, what was left out, and the hotspot.
+
+    Coordinates count from the origin, as QuPath's do.
+    """
     features = [
         feature(
             polygon(np.subtract(found.outline, result.origin)),
@@ -128,11 +134,20 @@ def as_geojson(result: Detections) -> dict[str, Any]:
         )
         for found in result.detections
     ]
+    is_counted = {(found.x, found.y) for found in result.detections}
+    for cell in result.deciding:
+        if (cell.x, cell.y) not in is_counted:
+            place = np.subtract((cell.x, cell.y), result.origin).round(1).tolist()
+            point = {"type": "Point", "coordinates": place}
+            told = {"probability": cell.probability}
+            features.append(feature(point, DOUBTFUL, YELLOW, measurements=told))
+    for exclusion in result.exclusions:
+        shape = polygon(*(np.subtract(ring, result.origin) for ring in exclusion.rings))
+        features.append(feature(shape, IGNORED, GREY, name=exclusion.cause))
     if spot := result.hotspot:
-        steps = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (spot.width, spot.height)
-        corners = steps + np.subtract((spot.x, spot.y), result.origin)
+        parts = [polygon(np.subtract(ring, result.origin)) for ring in spot.outlines]
         counted = {"count": spot.count, "area_mm2": spot.area_mm2}
-        features.append(feature(polygon(corners), "hotspot", ORANGE, measurements=counted))
+        features.append(feature(join_polygons(parts), "hotspot", ORANGE, measurements=counted))
     return collection(features, result.model)
 
 
@@ -158,4 +173,6 @@ def summary_row(result: Detections) -> dict[str, Any]:
     row = result.model_dump(include=set(COLUMNS)) | {"notes": " ".join(result.notes)}
     if spot := result.hotspot:
         row |= {"hotspot_count": spot.count, "hotspot_mm2": spot.area_mm2}
+    if result.score_range:  # a spreadsheet would take "1-2" for a date
+        row["score_range"] = " to ".join(map(str, dict.fromkeys(result.score_range)))
     return row

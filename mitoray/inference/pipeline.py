@@ -23,8 +23,9 @@ from mitoray.inference.bundle import (
     Networks,
 )
 from mitoray.inference.candidates import Cells
+from mitoray.inference.counting import Basis, count_scan
 from mitoray.inference.extractor import Extractor, find_accepted
-from mitoray.inference.familiarity import list_warnings, sketch_offsets
+from mitoray.inference.familiarity import sketch_offsets
 from mitoray.inference.head_models import open_model
 from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Segmentation
 from mitoray.inference.scanning import Scan
@@ -78,7 +79,7 @@ class Pipeline:
             MitorayError: The image cannot be read, or the model has no segmenter.
         """
         with open_raster(image, mpp) as raster:
-            return self.count(self.scan(raster, roi), hotspot_mm2, threshold)
+            return self.count(self.scan(raster, roi), hotspot_mm2, threshold)[0]
 
     def segment(self, image: ImageSource, mpp: float | None = None) -> Segmentation:
         """Returns the segmenter's candidates in a field, and their mask. See `detect`."""
@@ -148,31 +149,10 @@ class Pipeline:
 
     def count(
         self, scan: Scan, hotspot_mm2: float = WINDOW_MM2, threshold: float | None = None
-    ) -> Detections:
-        """Turns a scan's judged cells into a result."""
-        results.check_window(hotspot_mm2)
-        manifest = self.manifest
-        threshold = manifest.threshold if threshold is None else threshold
-        cells = scan.cells[scan.cells.probabilities >= threshold]
-        detections = results.list_detections(cells, scan.mpp, manifest)
-        hotspot = results.locate_hotspot(cells.points_um, scan, hotspot_mm2)
-        references, limits = manifest.references, manifest.familiarity
-        warnings = list_warnings(references, limits, scan.stain, scan.cells.offsets)
-        return Detections(
-            count=len(cells),
-            atypical_count=results.count_atypical(detections) if manifest.tells_atypical else None,
-            detections=detections,
-            tissue_mm2=round(scan.tissue_mm2, 5),
-            density_per_mm2=round(len(cells) / scan.tissue_mm2, 3) if scan.tissue_mm2 else None,
-            hotspot=hotspot,
-            mitotic_score=results.mitotic_score(hotspot.count, hotspot_mm2) if hotspot else None,
-            mpp=scan.mpp,
-            origin=np.rint(scan.thumbnail.bounds_um[0] / scan.mpp).tolist(),
-            threshold=threshold,
-            model=self.model_id,
-            unfamiliar=bool(warnings),
-            notes=scan.notes + warnings,
-        )
+    ) -> tuple[Detections, Basis]:
+        """Turns a scan's judged cells into a result, and what a recount of it would need."""
+        threshold = self.manifest.threshold if threshold is None else threshold
+        return count_scan(scan, self.manifest, self.model_id, hotspot_mm2, threshold)
 
     def list_candidates(self, scan: Scan) -> Segmentation:
         """Turns a scan's proposed cells into a result, with the segmenter's probabilities."""

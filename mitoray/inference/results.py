@@ -15,8 +15,6 @@ from mitoray.inference.candidates import Cells
 from mitoray.inference.scanning import Scan
 
 WINDOW_MM2 = 2.0
-NOTTINGHAM_PER_MM2 = (3.65, 7.3)
-"""The highest densities of the mitotic scores 1 and 2, in breast cancer."""
 
 
 def check_window(hotspot_mm2: float) -> None:
@@ -24,34 +22,7 @@ def check_window(hotspot_mm2: float) -> None:
         raise UsageError(f"A hotspot cannot have {hotspot_mm2:g} mm². Give 0.1 to 100; 2 is usual.")
 
 
-def mitotic_score(count: int, window_mm2: float) -> int:
-    return 1 + sum(count / window_mm2 > limit for limit in NOTTINGHAM_PER_MM2)
-
-
-def find_hotspot(
-    points_um: np.ndarray, bounds_um: np.ndarray, window_mm2: float
-) -> tuple[np.ndarray, int]:
-    """Returns the corners of the fullest window inside `bounds_um`, and its count.
-
-    It is a square where one fits, and lies evenly around its points.
-    """
-    area_um2, extent = window_mm2 * 1e6, bounds_um[1] - bounds_um[0]
-    width = min(max(area_um2**0.5, area_um2 / extent[1]), extent[0])
-    size = np.array([width, area_um2 / width])
-    points = points_um[np.argsort(points_um[:, 0])]
-    ends = np.searchsorted(points[:, 0], points[:, 0] + size[0], "right")
-    fullest = points[:0]
-    # Some fullest window has a point on its left edge, and one on its top.
-    for first, end in enumerate(ends):
-        if end - first > len(fullest):
-            strip = points[first:end][np.argsort(points[first:end, 1])]
-            stops = np.searchsorted(strip[:, 1], strip[:, 1] + size[1], "right")
-            top = (stops - np.arange(len(strip))).argmax()
-            fullest = max(fullest, strip[top : stops[top]], key=len)
-    held = fullest if len(fullest) else bounds_um
-    corner = (held.min(axis=0) + held.max(axis=0) - size) / 2
-    corner = np.maximum(np.minimum(corner, bounds_um[1] - size), bounds_um[0])
-    return np.array([corner, corner + size]), len(fullest)
+Ring = list[tuple[float, float]]
 
 
 class Point(BaseModel, frozen=True):
@@ -69,7 +40,7 @@ class Detection(Point, frozen=True):
     ones. `heads` has the probability of each class of each other head.
     """
 
-    outline: list[tuple[float, float]]
+    outline: Ring
     atypical: float | None = None
     heads: dict[str, dict[str, float]] = {}
 
@@ -79,7 +50,7 @@ class Detection(Point, frozen=True):
 
 
 class Hotspot(BaseModel, frozen=True):
-    """A window in the image's pixels, from its top left corner."""
+    """The outlines of the hotspot's tissue, and the box around them, in the image's pixels."""
 
     x: float
     y: float
@@ -88,18 +59,35 @@ class Hotspot(BaseModel, frozen=True):
     area_mm2: float
     tissue_mm2: float
     count: int
+    outlines: list[Ring] = []
+
+
+class Exclusion(BaseModel, frozen=True):
+    """Tissue that was left out: why, and its outline and those of its holes."""
+
+    cause: str
+    rings: list[Ring]
 
 
 class Detections(BaseModel, frozen=True):
-    """An image's result. `origin` is the pixel where QuPath starts to count: a slide's bounds."""
+    """An image's result. `origin` is the pixel where QuPath starts to count: a slide's bounds.
+
+    `score_range` has the lowest and the highest score that the model's errors allow. Where they
+    differ, `deciding` lists the doubtful cells whose review would settle it.
+    """
 
     count: int
     atypical_count: int | None = None
     detections: list[Detection]
     tissue_mm2: float
+    excluded_mm2: float = 0
+    exclusions: list[Exclusion] = []
     density_per_mm2: float | None
     hotspot: Hotspot | None
     mitotic_score: int | None
+    score_range: tuple[int, int] | None = None
+    deciding: list[Point] = []
+    reviewed: bool = False
     mpp: float
     origin: tuple[int, int]
     threshold: float
@@ -110,11 +98,15 @@ class Detections(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Findings:
-    """A result with what only its files hold: the candidates below the threshold, and a picture."""
+    """A result with what only its files hold.
+
+    Those are the candidates below the threshold, a picture, and the packed `Basis` of a recount.
+    """
 
     result: Detections
     rejected: Sequence[Point] = ()
     overview: bytes | None = None
+    basis: bytes | None = None
 
 
 class Segmentation(BaseModel, frozen=True):
@@ -167,23 +159,14 @@ def list_detections(cells: Cells, mpp: float, manifest: Manifest) -> list[Detect
     ]
 
 
-def list_rejected(scan: Scan, threshold: float) -> list[Point]:
-    cells = scan.cells[scan.cells.probabilities < threshold]
-    places = (cells.points_um / scan.mpp).round(1).tolist()
+def list_points(cells: Cells, mpp: float) -> list[Point]:
+    places = (cells.points_um / mpp).round(1).tolist()
     probabilities = cells.probabilities.round(6).tolist()
     return [Point(x=x, y=y, probability=p) for (x, y), p in zip(places, probabilities, strict=True)]
 
 
-def locate_hotspot(points_um: np.ndarray, scan: Scan, window_mm2: float) -> Hotspot | None:
-    """Returns the hotspot in the image's pixels, if there is tissue enough for one."""
-    if scan.tissue_mm2 < window_mm2:
-        return None
-    thumbnail = scan.thumbnail
-    corners_um, count = find_hotspot(points_um, thumbnail.bounds_um, window_mm2)
-    (x, y), (width, height) = (np.diff(corners_um, axis=0, prepend=0) / scan.mpp).round(1).tolist()
-    tissue_mm2 = round(window_mm2 * float(thumbnail.tissue[thumbnail.window(corners_um)].mean()), 3)
-    sizes = {"width": width, "height": height, "area_mm2": window_mm2, "tissue_mm2": tissue_mm2}
-    return Hotspot(x=x, y=y, count=count, **sizes)
+def list_rejected(scan: Scan, threshold: float) -> list[Point]:
+    return list_points(scan.cells[scan.cells.probabilities < threshold], scan.mpp)
 
 
 def draw_mask(candidates: Sequence[Detection], scan: Scan) -> str:

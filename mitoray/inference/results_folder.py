@@ -21,7 +21,7 @@ from mitoray.inference.exports import (
     summary_row,
 )
 from mitoray.inference.results import Detections, Findings
-from mitoray.io.folders import OVERVIEW_SUFFIX
+from mitoray.io.folders import OVERVIEW_SUFFIX, REVIEWED
 from mitoray.progress import log
 from mitoray.storage import (
     as_path,
@@ -120,6 +120,18 @@ class Receipts:
         stored = _StoredResult(key=key, result=result)
         write_atomically(self.folder / f"{receipt.id}.result", stored.model_dump_json())
 
+    def read_basis(self, receipt: Receipt) -> bytes | None:
+        return read_if_present(self.folder / f"{receipt.id}.basis")
+
+    def write_basis(self, receipt: Receipt, basis: bytes) -> None:
+        write_atomically(self.folder / f"{receipt.id}.basis", basis)
+
+    def locate_image(self, receipt: Receipt) -> Path:
+        """Returns where an image was or, if it is gone, its place as seen from the results."""
+        if _is_gone(receipt.path) and receipt.relative:
+            return self.results / receipt.relative
+        return as_path(receipt.path)
+
     def read_tables(self) -> dict[str, Table]:
         """Returns the rows that were last written to each summary."""
         return json.loads(read_if_present(self.folder / "tables") or "{}")
@@ -207,10 +219,17 @@ def _migrate(receipts: Receipts) -> None:
 
 def _add_digests(receipt: Receipt, old: dict[str, Any], results: Path) -> None:
     receipt.name = next(iter(old["sizes"])).removesuffix(".csv")
-    findings = Findings(Detections.model_validate(old["result"]))
-    contents = result_files(receipt.name, receipt.row["image"], findings)
-    summary = f"{receipt.name}.json"
-    contents[summary] = contents[summary].replace(b'\n "atypical_count": null,', b"")  # it had none
+    values = old["result"]
+    summary = {"image": receipt.row["image"]} | {
+        k: v for k, v in values.items() if k != "detections"
+    }
+    if spot := values["hotspot"]:
+        left, top = spot["x"], spot["y"]
+        right, bottom = left + spot["width"], top + spot["height"]
+        square = [(left, top), (right, top), (right, bottom), (left, bottom)]
+        values = values | {"hotspot": spot | {"outlines": [square]}}
+    contents = result_files(receipt.name, summary["image"], Findings(Detections(**values)))
+    contents[f"{receipt.name}.json"] = json.dumps(summary, indent=1).encode()
     overview = f"{receipt.name}{OVERVIEW_SUFFIX}"
     if len(picture := read_if_present(results / overview) or b"") == old["sizes"].get(overview):
         contents[overview] = picture
@@ -219,6 +238,9 @@ def _add_digests(receipt: Receipt, old: dict[str, Any], results: Path) -> None:
 
 UNEDITED = "unedited"
 """The subfolder for the new version of a file that a person has edited."""
+
+RECOUNTED = "recounted"
+"""The subfolder for a person's marks with their new hotspot."""
 
 
 class Results:
@@ -257,8 +279,37 @@ class Results:
         placed = {
             self._place(receipt, file, content): content for file, content in contents.items()
         }
+        if findings.basis:
+            self.receipts.write_basis(receipt, findings.basis)
         self.receipts.write_result(receipt, key, findings.result)
         self._replace(receipt, key, {"name": name} | summary_row(findings.result), placed)
+
+    def list_corrected(self) -> list[tuple[Receipt, Path]]:
+        """Returns each image whose marks a person has corrected, with the file that holds them."""
+        corrected = []
+        for receipt in sorted(self.receipts.read_all(), key=lambda own: own.name):
+            file = f"{receipt.name}.geojson"
+            content = read_if_present(self.folder / file)
+            if (self.folder / REVIEWED / file).is_file():
+                corrected.append((receipt, self.folder / REVIEWED / file))
+            elif content is not None and not receipt.wrote(file, content):
+                corrected.append((receipt, self.folder / file))
+        return corrected
+
+    def has_overview(self, receipt: Receipt) -> bool:
+        return any(file.endswith(OVERVIEW_SUFFIX) for file in receipt.digests)
+
+    def revise(self, receipt: Receipt, findings: Findings) -> None:
+        """Puts a reviewed result in the model's place. The files of marks stay as they are."""
+        name, marks = receipt.name, f"{receipt.name}.geojson"
+        contents = result_files(name, receipt.row["image"], findings)
+        contents[f"{RECOUNTED}/{marks}"] = contents.pop(marks)
+        del contents[f"midog/{name}.json"]
+        placed = {self._place(receipt, file, own): own for file, own in contents.items()}
+        kept = {f: d for f, d in receipt.digests.items() if _usual_place(f) not in contents}
+        self.receipts.write_result(receipt, receipt.key or "", findings.result)
+        row = {"name": name} | summary_row(findings.result)
+        self._replace(receipt, receipt.key, row, placed, kept)
 
     def fail(self, receipt: Receipt, error: str) -> None:
         """Notes the error, and withdraws the image's earlier results."""
@@ -308,9 +359,17 @@ class Results:
         return place
 
     def _replace(
-        self, receipt: Receipt, key: str | None, row: dict[str, object], files: Mapping[str, bytes]
+        self,
+        receipt: Receipt,
+        key: str | None,
+        row: dict[str, object],
+        files: Mapping[str, bytes],
+        kept: Mapping[str, str] = {},
     ) -> None:
-        """Writes new files. The receipt comes first and knows both versions, in case of a kill."""
+        """Writes new files. The receipt comes first and knows both versions, in case of a kill.
+
+        Earlier files go, but for those whose digests are `kept`.
+        """
         present = {
             file: read_if_present(self.folder / file) for file in receipt.digests | receipt.earlier
         }
@@ -318,10 +377,10 @@ class Results:
             f: digest_bytes(c) for f, c in present.items() if c is not None and receipt.wrote(f, c)
         }
         receipt.key, receipt.earlier = key, earlier
-        receipt.digests = {file: digest_bytes(content) for file, content in files.items()}
+        receipt.digests = {**kept, **{file: digest_bytes(own) for file, own in files.items()}}
         receipt.row = {"image": receipt.row["image"]} | row
         self.receipts.save(receipt)
-        for file in earlier.keys() - files.keys():
+        for file in earlier.keys() - receipt.digests.keys():
             (self.folder / file).unlink(missing_ok=True)
         for file, content in files.items():
             write_atomically(self.folder / file, content)

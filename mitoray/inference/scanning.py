@@ -15,23 +15,39 @@ from mitoray.geometry import plan_spans, suppress_non_maxima
 from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import RAYS, Cells, Segmenter, find_peaks, trace_outlines
 from mitoray.inference.familiarity import measure_stain
+from mitoray.inference.quality import (
+    OVERSAMPLED_MPP,
+    Condition,
+    Fault,
+    QualityMap,
+    Survey,
+    describe_exclusions,
+    map_quality,
+    strengthen,
+    survey_windows,
+)
 from mitoray.io.images import Image, Raster, contradicts
 from mitoray.networks.config import PatchSize
 from mitoray.progress import show_progress
 
 THUMBNAIL_PX = 1600
 MOST_OVERVIEW_PIXELS = 40e6
+SURVEYED_WINDOWS, SURVEYED_UM = 12, 200
 
 CellStep = Callable[[Cells], Cells]
 
 
 @dataclass(frozen=True)
 class Thumbnail:
-    """A small picture of all within `bounds_um`, and the share of tissue in each of its pixels."""
+    """A small picture of all within `bounds_um`, with each pixel's share of usable tissue.
+
+    `faults` holds each pixel's `Fault`.
+    """
 
     bounds_um: np.ndarray
     picture: np.ndarray
     tissue: np.ndarray
+    faults: np.ndarray
 
     @classmethod
     def start(cls, bounds_um: np.ndarray, overview: Image | None, finest_mpp: float) -> "Thumbnail":
@@ -40,7 +56,8 @@ class Thumbnail:
         mpp = max(finest_mpp, extent_um.max() / THUMBNAIL_PX)
         width, height = np.ceil(extent_um / mpp).astype(int)
         pixels = overview.pixels if overview else np.full((1, 1, 3), 255, np.uint8)
-        return cls(bounds_um, _resize(pixels, (height, width)), np.zeros((height, width), "f4"))
+        tissue = np.zeros((height, width), np.float32)
+        return cls(bounds_um, _resize(pixels, tissue.shape), tissue, tissue.astype(np.uint8))
 
     def in_pixels(self, points_um: np.ndarray) -> np.ndarray:
         shares = (points_um - self.bounds_um[0]) / np.diff(self.bounds_um, axis=0)
@@ -50,11 +67,17 @@ class Thumbnail:
         (left, top), (right, bottom) = np.rint(self.in_pixels(corners_um)).astype(int)
         return slice(top, bottom), slice(left, right)
 
-    def draw(self, corners_um: np.ndarray, picture: np.ndarray, tissue: np.ndarray) -> None:
+    @property
+    def pixel_um(self) -> np.ndarray:
+        """A pixel's width and height."""
+        return np.asarray(np.diff(self.bounds_um, axis=0)[0] / self.tissue.shape[::-1])
+
+    def draw(self, corners_um: np.ndarray, tile: "_TileResult") -> None:
         window = self.window(corners_um)
         if all(size := self.tissue[window].shape):
-            self.picture[window] = _resize(picture, size)
-            self.tissue[window] = _resize(tissue.astype(np.float32), size)
+            self.picture[window] = _resize(tile.picture, size)
+            self.tissue[window] = _resize(tile.usable.astype(np.float32), size)
+            self.faults[window] = _resize(tile.quality.faults, size, cv2.INTER_NEAREST)
 
 
 @dataclass(frozen=True)
@@ -63,10 +86,13 @@ class Scan:
 
     cells: Cells
     thumbnail: Thumbnail
-    tissue_mm2: float
+    condition: Condition
     stain: np.ndarray | None
-    mpp: float
     notes: list[str]
+
+    @property
+    def mpp(self) -> float:
+        return self.condition.mpp
 
 
 @dataclass(frozen=True)
@@ -82,8 +108,46 @@ class _Tile:
 class _TileResult:
     cells: Cells
     picture: np.ndarray
-    tissue: np.ndarray
+    usable: np.ndarray
+    quality: QualityMap
     stain: np.ndarray | None
+
+
+class _Tally:
+    """Adds up what the tiles of one image hold."""
+
+    def __init__(self) -> None:
+        self.tissue_mm2 = 0.0
+        self.faults_mm2 = np.zeros(len(Fault))
+        self.stains: list[np.ndarray] = []
+        self.stain_areas: list[float] = []
+        self.measures = [np.empty((0, 2))]
+
+    def add(self, tile: _Tile, result: _TileResult) -> None:
+        quality, usable = result.quality, result.usable
+        cell_mm2 = float(np.diff(tile.core_um, axis=0).prod()) / 1e6 / usable.size
+        area_mm2 = cell_mm2 * int(usable.sum())
+        self.tissue_mm2 += area_mm2
+        self.faults_mm2 += cell_mm2 * np.bincount(quality.faults.ravel(), minlength=len(Fault))
+        self.measures.append(np.c_[quality.sharpness[usable], quality.thickness[usable]][::64])
+        if result.stain is not None and area_mm2:
+            self.stains.append(result.stain)
+            self.stain_areas.append(area_mm2)
+
+    @property
+    def stain(self) -> np.ndarray | None:
+        return np.average(self.stains, axis=0, weights=self.stain_areas) if self.stains else None
+
+    def describe(self, mpp: float, survey: Survey) -> Condition:
+        sharpness, thickness = np.vstack(self.measures).T
+        return Condition(
+            mpp=mpp,
+            tissue_mm2=self.tissue_mm2,
+            excluded_mm2={fault: self.faults_mm2[fault] for fault in Fault if fault},
+            survey=survey,
+            sharpness=np.quantile(sharpness, 0.1) if len(sharpness) else None,
+            thickness=np.quantile(thickness, 0.9) if len(thickness) else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -110,28 +174,45 @@ class Scanner:
         """
         cell_um = self.settings.tissue_cell_um
         overview = _read_overview(raster, cell_um)
-        tiles = self.plan_tiles(raster, overview, roi)
         thumbnail = Thumbnail.start(raster.bounds_um, overview, cell_um)
-        parts, stains, stain_areas = [], [], []
-        tissue_mm2 = 0.0
-        scan_tile = partial(self._scan_tile, raster, then)
+        survey = self._survey(raster, overview)
+        overview = overview and strengthen(overview, survey, self.settings.quality)
+        tiles = self.plan_tiles(raster, overview, roi)
+        parts, tally = [], _Tally()
+        scan_tile = partial(self._scan_tile, raster, survey, then)
         with closing(map_in_threads(scan_tile, tiles, self.segmenter.device)) as results:
             shown = show_progress(label, len(tiles), results) if label and tiles[1:] else results
             for tile, result in zip(tiles, shown, strict=True):
-                thumbnail.draw(tile.core_um, result.picture, result.tissue)
-                area_mm2 = float(result.tissue.mean() * np.diff(tile.core_um, axis=0).prod() / 1e6)
-                tissue_mm2 += area_mm2
+                thumbnail.draw(tile.core_um, result)
+                tally.add(tile, result)
                 parts.append(result.cells)
-                if result.stain is not None and area_mm2:
-                    stains.append(result.stain)
-                    stain_areas.append(area_mm2)
         cells = Cells.join(parts or [then(self._make_no_cells())])
         if len(parts) > 1:  # two tiles may have found one peak, on either side of their border
             logits = cells.logits["segmenter"]
             cells = cells[suppress_non_maxima(cells.points_um, logits, self.settings.spacing_um)]
-        stain = np.average(stains, axis=0, weights=stain_areas) if stains else None
-        notes = _list_notes(raster, tissue_mm2)
-        return Scan(cells, thumbnail, tissue_mm2, stain, raster.mpp, notes)
+        condition = tally.describe(raster.mpp, survey)
+        return Scan(cells, thumbnail, condition, tally.stain, _list_notes(raster, condition))
+
+    def _survey(self, raster: Raster, overview: Image | None) -> Survey:
+        """Measures a few windows, spread over the tissue that the overview shows or over all."""
+        settings = self.settings
+        extent_um = np.diff(raster.bounds_um, axis=0)[0]
+        is_stained = np.ones(np.ceil(extent_um[::-1] / SURVEYED_UM).astype(int), np.float32)
+        if overview:
+            stained = find_tissue(overview.pixels, settings, settings.faintest_glass)
+            is_stained = _resize(stained.astype(np.float32), is_stained.shape)
+        places = np.argwhere(is_stained > is_stained.max() / 2)[:, ::-1]
+        count = min(SURVEYED_WINDOWS, len(places))
+        chosen = np.random.default_rng(0).choice(places, count, replace=False)
+        side_um = extent_um / is_stained.shape[::-1]
+
+        def read(place: np.ndarray) -> tuple[Image, np.ndarray]:
+            corners_um = raster.bounds_um[0] + side_um * np.array([place, place + 1])
+            image = raster.region(corners_um, raster.mpp if raster.mpp < OVERSAMPLED_MPP else 1)[0]
+            picture = image.at(settings.tissue_cell_um).pixels
+            return image, find_tissue(picture, settings, settings.faintest_glass)
+
+        return survey_windows(list(map(read, chosen)))
 
     def plan_tiles(
         self, raster: Raster, overview: Image | None = None, roi: Any = None
@@ -164,15 +245,20 @@ class Scanner:
                 tiles.append(tile)
         return tiles
 
-    def _scan_tile(self, raster: Raster, then: CellStep, tile: _Tile) -> _TileResult:
+    def _scan_tile(
+        self, raster: Raster, survey: Survey, then: CellStep, tile: _Tile
+    ) -> _TileResult:
         config, settings = self.segmenter.config, self.settings
         finest_mpp = min([config.mpp, *(mpp for _, mpp in self.patch_sizes)])
         image, origin_um = raster.region(tile.read_um, finest_mpp)
+        image = strengthen(image, survey, settings.quality)
         reduced = image.at(config.mpp)
         low_um, high_um = tile.core_um - origin_um
         core = reduced.part(low_um, high_um)
         picture = core.at(settings.tissue_cell_um).pixels
         tissue = find_tissue(picture, settings, settings.glass)
+        quality = map_quality(core, picture, tissue, settings.quality)
+        tissue &= quality.faults == Fault.NONE
         stain = measure_stain(core, tissue)
 
         logits = self.segmenter.map_logits(reduced)
@@ -186,12 +272,15 @@ class Scanner:
         cell_um = (high_um - low_um) / cells_across
         columns, rows = ((points_um - low_um) / cell_um).astype(int).clip(0, cells_across - 1).T
         kept &= cv2.dilate(tissue.view(np.uint8), None)[rows, columns] > 0
+        kept &= quality.faults[rows, columns] == Fault.NONE
         if tile.roi is not None:
             import shapely
 
             from mitoray.io.regions import rasterise
 
-            tissue &= rasterise(tile.roi, tile.core_um[0], cell_um, tissue.shape)
+            is_inside = rasterise(tile.roi, tile.core_um[0], cell_um, tissue.shape)
+            tissue &= is_inside
+            quality.faults[~is_inside] = Fault.NONE
             kept &= shapely.intersects_xy(tile.roi, *(origin_um + points_um).T)
 
         points_um, heights = points_um[kept], heights[kept]
@@ -201,7 +290,7 @@ class Scanner:
             outlines_um=origin_um + trace_outlines(logits, config.cell_um, points_um, heights),
             patches={size: image.patches(points_um, *size) for size in self.patch_sizes},
         )
-        return _TileResult(then(cells), picture, tissue, stain)
+        return _TileResult(then(cells), picture, tissue, quality, stain)
 
     def _make_no_cells(self) -> Cells:
         patches = {size: np.empty((0, size[0], size[0], 3), np.uint8) for size in self.patch_sizes}
@@ -228,16 +317,16 @@ def _read_overview(raster: Raster, finest_mpp: float) -> Image | None:
     return None
 
 
-def _resize(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_AREA))
+def _resize(pixels: np.ndarray, size: tuple[int, ...], method: int = cv2.INTER_AREA) -> np.ndarray:
+    return np.asarray(cv2.resize(pixels, size[::-1], interpolation=method))
 
 
-def _list_notes(raster: Raster, tissue_mm2: float) -> list[str]:
+def _list_notes(raster: Raster, condition: Condition) -> list[str]:
     notes = []
     if (own := raster.pyramid.stated) and contradicts(own, raster.mpp):
         notes.append(
             f"The file states {own.mpp:g} µm per pixel; {raster.mpp:g} was used, as given."
         )
-    if not tissue_mm2:
+    if not condition.tissue_mm2 and not any(condition.excluded_mm2.values()):
         notes.append("No stained tissue was found. Is the image blank, or saved without colour?")
-    return notes
+    return notes + describe_exclusions(condition)

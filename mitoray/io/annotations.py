@@ -11,6 +11,7 @@ from typing import Any
 from mitoray.errors import MitorayError
 from mitoray.io import tables
 from mitoray.io.folders import (
+    REVIEWED,
     Format,
     Identity,
     bare_name,
@@ -32,9 +33,6 @@ from mitoray.io.other_formats import (
 from mitoray.io.tables import DetectionsError, read_table
 from mitoray.progress import log
 from mitoray.storage import read_text
-
-REVIEWED = "reviewed"
-"""The GeoJSON files in a folder of this name overrule their images' other annotations."""
 
 Pairs = Iterator[tuple[Path, Annotation | None]]
 """An image with its marks, or with None if the file declares it unlabelled."""

@@ -16,6 +16,9 @@ SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".dcm", ".vms", ".vmu", ".bi
 OVERVIEW_SUFFIX = ".overview.jpg"
 """Ends the pictures that mitoray draws, which are never taken as input."""
 
+REVIEWED = "reviewed"
+"""The GeoJSON files in a folder of this name overrule their images' other marks."""
+
 CONTAINERS = {"images", "jpegimages", "annotations", "labels", "masks", "mitoses_ground_truth"}
 """Folders that sort files by kind. They are no part of an image's identity, or of its case."""
 

@@ -1,7 +1,7 @@
 """GeoJSON as QuPath writes and reads it, and COCO JSON with its MIDOG dialect."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,26 @@ from mitoray.io.marks import Annotation, Mark, NotAnnotationsError, Vocabulary, 
 
 
 def read_geojson(document: Any, path: Path) -> Annotation:
+    """Reads a person's marks. A model's detections are refused."""
+    features = _list_features(document, path)
+    with name_parse_errors(path, "GeoJSON"):
+        is_models = "mitoray" in document or any(map(_is_unreviewed, features))
+    if is_models:
+        raise NotAnnotationsError(
+            f"{path}: holds a model's detections, not annotations. Correct them in QuPath,"
+            " and export them from there."
+        )
+    return Annotation(path, tuple(read_features(document, path)), from_bounds=True)
+
+
+def read_features(document: Any, path: Path) -> list[Mark]:
     """Reads the marks of a FeatureCollection, a bare array or one Feature."""
+    features = _list_features(document, path)
+    with name_parse_errors(path, "GeoJSON"):
+        return [mark for one in features for mark in _marks(one["geometry"], _label(one))]
+
+
+def _list_features(document: Any, path: Path) -> list[dict[str, Any]]:
     features = document.get("features", [document]) if isinstance(document, dict) else document
     if not isinstance(features, list) or not all(
         isinstance(feature, dict) and "geometry" in feature for feature in features
@@ -21,14 +40,7 @@ def read_geojson(document: Any, path: Path) -> Annotation:
         raise NotAnnotationsError(
             f"{path}: is neither GeoJSON nor COCO. In QuPath, export the objects as GeoJSON."
         )
-    with name_parse_errors(path, "GeoJSON"):
-        if "mitoray" in document or any(map(_is_unreviewed, features)):
-            raise NotAnnotationsError(
-                f"{path}: holds a model's detections, not annotations. Correct them in QuPath,"
-                " and export them from there."
-            )
-        found = [mark for one in features for mark in _marks(one["geometry"], _label(one))]
-    return Annotation(path, tuple(found), from_bounds=True)
+    return features
 
 
 def _is_unreviewed(feature: dict[str, Any]) -> bool:
@@ -68,9 +80,16 @@ def _drop_height(positions: Any) -> list[tuple[float, float]]:
     return [(float(x), float(y)) for x, y, *_ in positions]
 
 
-def polygon(corners: np.ndarray) -> dict[str, Any]:
-    ring = np.round(corners, 1).tolist()
-    return {"type": "Polygon", "coordinates": [[*ring, ring[0]]]}
+def polygon(*rings: np.ndarray) -> dict[str, Any]:
+    """Returns the geometry of an outline, and of any holes in it."""
+    corners = (np.round(ring, 1).tolist() for ring in rings)
+    return {"type": "Polygon", "coordinates": [[*ring, ring[0]] for ring in corners]}
+
+
+def join_polygons(polygons: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    if len(polygons) == 1:
+        return polygons[0]
+    return {"type": "MultiPolygon", "coordinates": [own["coordinates"] for own in polygons]}
 
 
 def feature(

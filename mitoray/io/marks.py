@@ -17,6 +17,13 @@ DEFAULT_POSITIVE = ("mitosis", "mitoses", "mitose", "mitotic", "mitotic figure",
 ATYPICAL_MITOSIS = "mitosis: atypical"
 """To QuPath, a subclass of mitosis."""
 
+DOUBTFUL = "doubtful"
+"""The class of a cell on which a person is to decide. Training refuses it."""
+
+IGNORED = "Ignore*"
+LEFT_OUT = ("ignore", "exclude", "excluded", "exclusion")
+"""Labels of an area that does not count."""
+
 _LOOKALIKES = ("look-alike", "look-alikes", "hard negative", "negative", "imposter", "impostor")
 DEFAULT_NEGATIVE = (
     *_LOOKALIKES,
@@ -29,6 +36,10 @@ REGION = ("region", "regions", "roi", "annotated region", "hotspot")
 def normalise_label(label: str) -> str:
     """Drops letter case, spaces, hyphens, underscores and QuPath's star from a label."""
     return re.sub(r"[\s_*\-\u2010-\u2015]+", "", label.casefold())
+
+
+def is_left_out(label: str | None) -> bool:
+    return normalise_label(label or "") in LEFT_OUT
 
 
 class Vocabulary:
@@ -47,7 +58,8 @@ class Vocabulary:
             self.positive = usual - listed_negative
         if negative is None:
             self.negative = frozenset(map(normalise_label, DEFAULT_NEGATIVE)) - listed_positive
-        self.regions = frozenset(map(normalise_label, REGION)) - listed_positive - listed_negative
+        areas = frozenset(map(normalise_label, (*REGION, *LEFT_OUT)))
+        self.regions = areas - listed_positive - listed_negative
 
     def knows(self, label: str | None) -> bool:
         return (
@@ -55,6 +67,7 @@ class Vocabulary:
         )
 
     def is_region(self, label: str | None) -> bool:
+        """Tells whether a label is that of an area, be it annotated or left out."""
         return label is not None and normalise_label(label) in self.regions
 
     def is_positive(self, label: str | None) -> bool:

@@ -14,7 +14,7 @@ from mitoray.errors import MitorayError
 from mitoray.io.annotations import read_json
 from mitoray.io.images import Box, Image, Raster
 from mitoray.io.json_formats import read_geojson
-from mitoray.io.marks import normalise_label
+from mitoray.io.marks import is_left_out
 from mitoray.io.other_formats import read_xml
 
 LONGEST_FIELD_UM = 2000
@@ -72,7 +72,6 @@ def cut_regions(shape: Any, raster: Raster) -> Iterator[Region]:
 
 
 ROI_SUFFIXES = (".geojson", ".json", ".xml")
-LEFT_OUT = ("ignore", "exclude", "excluded", "exclusion")
 
 
 def read_roi(path: Path, raster: Raster) -> Any:
@@ -82,9 +81,7 @@ def read_roi(path: Path, raster: Raster) -> Any:
     read = read_xml(path) if path.suffix.lower() == ".xml" else read_geojson(read_json(path), path)
     marks = read.in_pixels(raster.size_px, raster.bounds_px[:2]).marks
     wanted, unwanted = (
-        shapely.union_all(
-            [m.shape for m in marks if (normalise_label(m.label or "") in LEFT_OUT) == out]
-        )
+        shapely.union_all([m.shape for m in marks if is_left_out(m.label) == out])
         for out in (False, True)
     )
     whole = shapely.box(*raster.bounds_px)

@@ -127,7 +127,9 @@ class Ingress(Backend):
             cells = await _ask(self.judge, served.release, scan.cells)
         else:
             cells = served.pipeline.judge(scan.cells)  # which opens no network
-        return served.pipeline.count(replace(scan, cells=cells), threshold=threshold)
+        count = partial(served.pipeline.count, replace(scan, cells=cells), threshold=threshold)
+        is_slow = scan.condition.tissue_mm2 >= results.WINDOW_MM2  # it has a hotspot to find
+        return (await asyncio.to_thread(count) if is_slow else count())[0]
 
     async def segment(self, upload: Upload) -> results.Segmentation:
         return await _ask(self.deployments["segmentation"].segment, self.served.release, upload)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mitoray.data.samples import Sample, View
 from mitoray.errors import MitorayError
+from mitoray.evaluation.counts import measure_errors
 from mitoray.evaluation.metrics import (
     Outcome,
     Ranking,
@@ -60,6 +61,7 @@ class BaseStage(Stage):
         networks = {name: values["networks"][name] for name in self.plan.inherited}
         origin = {"base": {"model": base.model_id} | base.origin.list_seen()}
         manifest = {"networks": networks, "inference": values["inference"], "origin": origin}
+        manifest["errors"] = values["errors"]
         is_same_question = base.positive == data.positive
         if is_same_question:
             manifest["heads"] = values["heads"]
@@ -118,13 +120,17 @@ def choose_fallback(
     slope, intercept = fit_calibration(log_odds, hits)
     positives = sum(outcome.positives for outcome in theirs)
     threshold = choose_threshold(sigmoid(slope * log_odds + intercept), positives, measure)
-    if decide(theirs, float(sigmoid((logit(threshold) - intercept) / slope))) <= decisions[1]:
+    as_before = float(sigmoid((logit(threshold) - intercept) / slope))
+    if decide(theirs, as_before) <= decisions[1]:
         return hand_back(rival, f"{note}.")
     output = hand_back(rival, f"{note}, with its threshold refitted.")
     ensemble = output.manifest["ensemble"]
     ensemble["intercept"] = slope * ensemble["intercept"] + intercept
     ensemble["slope"] *= slope
     output.manifest["threshold"] = threshold
+    if measure == "f1":
+        errors = measure_errors(rival.manifest.errors, theirs, as_before)
+        output.manifest["errors"] = errors.model_dump()
     return output
 
 

@@ -13,15 +13,17 @@ from mitoray.data.samples import Field, Sample, count_positives
 from mitoray.data.splits import Folds
 from mitoray.device import map_in_threads
 from mitoray.evaluation.metrics import (
+    Outcome,
     choose_threshold,
-    count_metrics,
     label_candidates,
     match_outcome,
 )
+from mitoray.evaluation.scores import Scores, compute_pooled_figures
 from mitoray.inference.bundle import Bundle, InferenceSettings, Member, name_file
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import find_accepted
 from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.quality import Condition, QualityLimits
 from mitoray.io.images import Raster
 from mitoray.numerics import sigmoid
 from mitoray.progress import show_progress
@@ -31,16 +33,22 @@ PENALTIES = {"threshold": None, "classifier and threshold": 1000.0}
 
 SLOPE_PENALTY, INTERCEPT_PENALTY = 10.0, 0.1
 CANDIDATES_PER_MITOSIS = 5
+TOLERATED_BIAS, BIAS_COST = 0.1, 0.5
+"""A count that is a third off costs about 0.1 of F1, which hardly notices such a bias by itself."""
 
 
 @dataclass(frozen=True)
 class LabImages:
-    """A lab's images, each with its stain and its embedded cells above `candidate_logit`."""
+    """A lab's images, each with its stain and its embedded cells above `candidate_logit`.
+
+    `quality` holds the model's limits, widened to admit these images.
+    """
 
     samples: Sequence[Sample]
     cells: Sequence[Cells]
     stains: Sequence[np.ndarray | None]
     candidate_logit: float
+    quality: QualityLimits
 
     @cached_property
     def labels(self) -> list[np.ndarray]:
@@ -51,43 +59,55 @@ class LabImages:
     def measure(self) -> str:
         return "f1" if isinstance(self.samples[0], Field) else "balanced_accuracy"
 
-    def score(self, models: Sequence[Pipeline]) -> float:
-        """Returns the pooled measure, with each image scored by its own model."""
-        counts = []
+    def match(self, models: Sequence[Pipeline]) -> list[Outcome]:
+        """Returns each image's outcome under its own model, with scores that decide at zero."""
+        outcomes = []
         for sample, cells, model in zip(self.samples, self.cells, models, strict=True):
             scored = model.score(
                 model.select_candidates(cells) if isinstance(sample, Field) else cells
             )
-            outcome = match_outcome(sample, scored.points_um, scored.probabilities)
-            counts.append(outcome.count(model.manifest.threshold))
-        return float(np.nan_to_num(count_metrics(*np.sum(counts, axis=0))[self.measure]))
+            margins = scored.probabilities - model.manifest.threshold
+            outcomes.append(match_outcome(sample, scored.points_um, margins))
+        return outcomes
+
+    def score(self, outcomes: Sequence[Outcome]) -> Scores:
+        return Scores.model_validate(compute_pooled_figures(outcomes, 0))
+
+
+def weigh_option(scores: Scores, measure: str) -> float:
+    """Returns what a refit is worth: its measure, less a cost for a biased count."""
+    bias = 0 if scores.count_ratio is None else abs(np.log(max(scores.count_ratio, 1e-3)))
+    return float((getattr(scores, measure) or 0) - BIAS_COST * max(0, bias - TOLERATED_BIAS))
 
 
 def embed_lab_images(pipeline: Pipeline, samples: Sequence[Sample]) -> LabImages:
     """Embeds the images' candidates. More are let through if this lab's mitoses score low."""
     extractor, threshold = pipeline.extractor, pipeline.manifest.inference.candidate_logit
     lowest = InferenceSettings().candidate_logit
-    lenient = replace(extractor, settings=extractor.settings.with_candidate_logit(lowest))
+    limits = extractor.settings.quality
+    changes = {"candidate_logit": lowest, "quality": limits.without_exclusion()}
+    lenient = replace(extractor, settings=extractor.settings.model_copy(update=changes))
 
-    def propose(sample: Sample) -> tuple[Cells, np.ndarray | None]:
+    def propose(sample: Sample) -> tuple[Cells, np.ndarray | None, Condition | None]:
         if not isinstance(sample, Field):
-            return extractor.propose_centres([sample.read()]), None
+            return extractor.propose_centres([sample.read()]), None, None
         scan = lenient.scanner.scan(Raster.of(sample.read()))
         logits = scan.cells.logits["segmenter"]
         most = 50 + 10 * CANDIDATES_PER_MITOSIS * len(sample.positives_um)  # bounds the memory
-        return scan.cells[
-            (np.argsort(np.argsort(-logits)) < most) | (logits > threshold)
-        ], scan.stain
+        is_kept = (np.argsort(np.argsort(-logits)) < most) | (logits > threshold)
+        return scan.cells[is_kept], scan.stain, scan.condition
 
     proposed = map_in_threads(propose, samples, pipeline.device)
-    groups, stains = zip(*show_progress("Finding candidates", len(samples), proposed), strict=True)
+    shown = show_progress("Finding candidates", len(samples), proposed)
+    groups, stains, conditions = zip(*shown, strict=True)
     if isinstance(samples[0], Field):
         logits = np.sort(np.concatenate([cells.logits["segmenter"] for cells in groups]))[::-1]
         beyond_wanted = logits[CANDIDATES_PER_MITOSIS * count_positives(samples) :]
         threshold = min(threshold, float(beyond_wanted.max(initial=lowest)))
         groups = tuple(cells[cells.logits["segmenter"] > threshold] for cells in groups)
     embedded = extractor.embed(Cells.join(groups))
-    return LabImages(samples, embedded.split(list(map(len, groups))), stains, threshold)
+    quality = limits.admit(list(filter(None, conditions)))
+    return LabImages(samples, embedded.split(list(map(len, groups))), stains, threshold, quality)
 
 
 def refit(
@@ -128,9 +148,10 @@ def refit(
         contents[name] = content
     positives = count_positives([lab.samples[index] for index in images])
     refitted = {"members": members, "slope": slope, "intercept": intercept}
+    aim = "count_ratio" if lab.measure == "f1" else lab.measure
     changes = {
         "ensemble": ensemble.model_copy(update=refitted),
-        "threshold": choose_threshold(sigmoid(before + inputs @ change), positives, lab.measure),
+        "threshold": choose_threshold(sigmoid(before + inputs @ change), positives, aim),
         "inference": manifest.inference.with_candidate_logit(lab.candidate_logit),
     }
     return replace(pipeline.bundle, manifest=manifest.model_copy(update=changes), contents=contents)
@@ -138,11 +159,11 @@ def refit(
 
 def cross_validate(
     pipeline: Pipeline, lab: LabImages, folds: Folds, penalty: float | None
-) -> float:
+) -> list[Outcome]:
     """Scores each image with a model that was refitted without its fold."""
     fold_of = [folds.find(sample) for sample in lab.samples]
     models = {}
     for fold in set(fold_of):
         others = [index for index, own in enumerate(fold_of) if own != fold]
         models[fold] = Pipeline(refit(pipeline, lab, others, penalty))
-    return lab.score([models[fold] for fold in fold_of])
+    return lab.match([models[fold] for fold in fold_of])

@@ -40,6 +40,10 @@ They are the only look-alikes in the colours of a set of positive patches.
 NEIGHBOUR_MARGIN_UM = 4.0
 """A neighbour nearer to its patch's edge is no whole cell."""
 
+FINE_MPP = 0.33
+MITOSES = "mitoses", "positive patches", "likely mitoses"
+"""The sources of crops around a mitosis."""
+
 SEAM_UM = 2.5
 """The width over which a pasted cell fades into its new background."""
 
@@ -57,12 +61,19 @@ class Mixing:
     A network would else tell them apart by their scanner, or by the mirrored edge that only a
     patch's neighbours have nearby. So `cut_share` of all crops get such an edge, `recoloured_share`
     get another image's colour, and `pasted_share` its tissue too, beyond a radius in `kept_um`.
+
+    Much tissue is scanned at 20x, and most mitoses at 40x. So that softness does not speak against
+    a mitosis, more mitoses are softened than other cells from fine scans, and fewest of the rest.
     """
 
     cut_share: float = 0.9
     recoloured_share: float = 0.8
     pasted_share: float = 0.5
     kept_um: tuple[float, float] = (6.5, 11.0)
+    softened_mitoses: float = 0.35
+    softened_fine: float = 0.35
+    softened_coarse: float = 0.35
+    most_blur_um: float = 0
 
 
 @dataclass(frozen=True)
@@ -161,7 +172,12 @@ class CropSampler:
         if mixing:
             crop = self._mix(crop, -shift_um, affine_um, mixing, rng)
         pixels = vary_appearance(crop[0], rng, sampling.stain_jitter)
-        return vary_scanner(pixels, sampling.size[1], rng) if mixing else pixels, *crop[1:]
+        if mixing:
+            share = mixing.softened_mitoses if source in MITOSES else mixing.softened_fine
+            if self.samples[index].mpp > FINE_MPP:
+                share = mixing.softened_coarse
+            pixels = vary_scanner(pixels, sampling.size[1], rng, share, mixing.most_blur_um)
+        return pixels, *crop[1:]
 
     def _draw_edges(
         self, bounds_um: np.ndarray, point_um: np.ndarray, rng: np.random.Generator

@@ -17,6 +17,7 @@ from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import Extractor
 from mitoray.inference.familiarity import fit_reference, measure_stain
+from mitoray.inference.quality import Condition
 from mitoray.inference.scanning import find_tissue
 from mitoray.io.images import Raster
 from mitoray.networks.config import FeatureLayout, select_columns
@@ -41,11 +42,12 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Extracted:
-    """A view's embedded cells, in its sample's coordinates, and its stain."""
+    """A view's embedded cells, in its sample's coordinates, its stain, and a field's condition."""
 
     view: View
     cells: Cells
     stain: np.ndarray | None
+    condition: Condition | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _ExtractionJob:
         image = view.read()
         extractor = self.extractor
         settings = self.extractor.settings
-        stain = None
+        stain = condition = None
         if points_um is not None:
             cells = extractor.embed(extractor.propose_at(image, points_um))
         elif isinstance(view.sample, Patch):
@@ -69,8 +71,9 @@ class _ExtractionJob:
         else:
             scan = extractor.scanner.scan(Raster.of(image), extractor.embed)
             cells, stain = scan.cells, scan.stain
+            condition = np.frombuffer(scan.condition.model_dump_json().encode(), np.uint8)
         arrays = {"points_um": view.to_sample(cells.points_um), "features": cells.features}
-        arrays |= cells.logits | {"stain": stain}  # type: ignore[arg-type]
+        arrays |= cells.logits | {"stain": stain, "condition": condition}  # type: ignore[arg-type]
         return {name: array for name, array in arrays.items() if array is not None}
 
 
@@ -134,7 +137,9 @@ def read_arrays(path: Path) -> Arrays | None:
 def _unpack(view: View, arrays: Arrays) -> Extracted:
     logits = {name: arrays[name] for name in NETWORKS if name in arrays}
     cells = Cells(arrays["points_um"], logits, features=arrays.get("features", np.empty((0, 0))))
-    return Extracted(view, cells, arrays.get("stain"))
+    told = arrays.get("condition")
+    condition = None if told is None else Condition.model_validate_json(told.tobytes())
+    return Extracted(view, cells, arrays.get("stain"), condition)
 
 
 def halve_precision(found: Extracted) -> Extracted:
@@ -144,10 +149,11 @@ def halve_precision(found: Extracted) -> Extracted:
 
 
 class FeaturesStage(Stage):
-    """Sets the candidates' threshold, chooses the table's views, and caches their features."""
+    """Sets the candidates' threshold and the quality limits, and caches the table's features."""
 
     name = "features"
     inputs = NETWORK_STAGES
+    version = 2
 
     @property
     def is_wanted(self) -> bool:
@@ -178,13 +184,20 @@ class FeaturesStage(Stage):
         views = self.plan.list_views()
         if fields := self.plan.training.fields:
             cache = FeatureCache(context, inputs.keep_segmenter())
-            peaks = cache.extract(list(map(View, fields)), "Finding candidates", lambda f: f.cells)
+            found = cache.extract(list(map(View, fields)), "Finding candidates", lambda own: own)
+            peaks = [own.cells for own in found]
+            quality = inputs.settings.quality.admit(
+                [own.condition for own in found if own.condition]
+            )
             threshold = self._choose_candidate_logit(dict(zip(fields, peaks, strict=True)), inputs)
             rows = {
                 field: int(np.sum(own.logits["segmenter"] > threshold))
                 for field, own in zip(fields, peaks, strict=True)
             }
-            output.manifest["inference"] = {"candidate_logit": threshold}
+            output.manifest["inference"] = {
+                "candidate_logit": threshold,
+                "quality": quality.model_dump(),
+            }
             output.details["views"] = chosen = self._choose_views(views, rows)
             views = [views[index] for index in chosen]
         cache = FeatureCache(context, Output.merge([inputs, output]))

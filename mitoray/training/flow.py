@@ -178,7 +178,8 @@ def _install(context: Context, bundle: Bundle, command: history.Command) -> None
     run, record = context.run, context.record
     try:
         assessment = _assess_held_out(context, bundle)
-        record.quality = assessment.evaluation if assessment else None
+        # The record is read by every command, so it does without the rows of single cells.
+        record.quality = assessment and assessment.evaluation.model_copy(update={"detections": []})
     except ImageGoneError:  # `tune` goes on without the images
         log.warning(
             "The held-out images have moved or changed, and are unscored. Run 'mitoray evaluate'."
@@ -214,7 +215,7 @@ def _assess_held_out(context: Context, bundle: Bundle) -> Assessment | None:
         sample, cells = found.view.sample, found.cells
         if isinstance(sample, Field):
             cells = pipeline.select_candidates(cells)
-        return sample, pipeline.score(cells)
+        return Prediction(sample, pipeline.score(cells), found.condition, found.stain)
 
     predictions = cache.extract(list(map(View, samples)), "Scoring held-out images", predict)
     return assess(predictions, bundle.manifest)

@@ -15,7 +15,7 @@ from mitoray.cluster.workers import Workers
 from mitoray.data.samples import Field, Patch, View
 from mitoray.evaluation.scores import Evaluation
 from mitoray.geometry import as_points, distances
-from mitoray.inference.bundle import MANIFEST, open_bundle
+from mitoray.inference.bundle import MANIFEST, UNCORRECTED, open_bundle
 from mitoray.numerics import Curve
 from mitoray.storage import compute_key, link_or_copy, read_if_present, read_whole
 from mitoray.training.config import migrate_config
@@ -148,7 +148,7 @@ def _convert_features(context: Context, networks: dict[str, list[Any]]) -> Outpu
     if fields := record.training.fields:
         peaks = [read("peaks", View(field), networks["segmenter"])["logits"] for field in fields]
         threshold = find_logit_per_mitosis(peaks, record)
-        output.manifest["inference"] = {"candidate_logit": threshold}
+        output.manifest["inference"] = {"candidate_logit": threshold, "quality": UNCORRECTED}
     cache = FeatureCache(context, Output.merge([context.read_outputs(networks), output]))
     embedders = [networks[name] for name in ("backbone", "referee") if name in networks]
     for view in record.list_views():

@@ -30,6 +30,9 @@ SEGMENTER_WEIGHTS, BACKBONE_WEIGHTS, PAPERS_WEIGHTS = (
     {source: weights[column] for source, weights in SOURCES.items()} for column in range(3)
 )
 
+BACKBONE_MIXING = Mixing(
+    softened_mitoses=0.6, softened_fine=0.3, softened_coarse=0.15, most_blur_um=0.6
+)
 BACKBONE_MINES_AT = (0, 0.2, 0.5)
 
 
@@ -48,7 +51,7 @@ class Recipe:
 
 
 def make_segmenter_recipe(network: Any, plan: Plan) -> Recipe:
-    settings, mixing = plan.config.segmenter, _choose_mixing(plan)
+    settings, mixing = plan.config.segmenter, _choose_mixing(plan, Mixing())
     is_adapted = "segmenter" in plan.inherited
     steps = choose_steps(settings.steps, plan.training.samples, is_adapted)
     sampling = Sampling(
@@ -74,7 +77,7 @@ def make_backbone_recipe(backbone: Any, plan: Plan) -> Recipe:
     """Teaches a backbone to judge the segmenter's candidates, and the classes of every head."""
     from mitoray.networks.backbone import BackboneClassifier
 
-    finetune, mixing = plan.config.finetune, _choose_mixing(plan)
+    finetune, mixing = plan.config.finetune, _choose_mixing(plan, BACKBONE_MIXING)
     heads = [list(map(normalise_label, head.classes)) for head in plan.config.heads.values()]
     is_adapted = "backbone" in plan.inherited
     steps = choose_steps(finetune.steps, plan.training.samples, is_adapted)
@@ -137,7 +140,7 @@ def choose_steps(steps: Steps, samples: Sequence[Sample], is_adapted: bool = Fal
     return int(round(1750 * (not is_adapted) + 2 * count_positives(samples) + 5 * area_mm2, -2))
 
 
-def _choose_mixing(plan: Plan) -> Mixing | None:
+def _choose_mixing(plan: Plan, mixing: Mixing) -> Mixing | None:
     """Mixes the sources of a detector that has any but fields."""
     data = plan.training
-    return Mixing() if data.tissue or (data.fields and data.patches) else None
+    return mixing if data.tissue or (data.fields and data.patches) else None

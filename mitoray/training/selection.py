@@ -9,10 +9,12 @@ from mitoray.classifiers.kinds import Kind, MemberKind, Parameters
 from mitoray.data.samples import Sample, count_positives
 from mitoray.device import release_freed_memory
 from mitoray.errors import MitorayError
-from mitoray.evaluation.metrics import choose_threshold, match_outcome
+from mitoray.evaluation.counts import measure_errors
+from mitoray.evaluation.metrics import Outcome, choose_threshold, match_outcome
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.extractor import find_accepted
 from mitoray.inference.familiarity import fit_reference
+from mitoray.inference.grading import ErrorRates
 from mitoray.inference.pipeline import add_networks
 from mitoray.numerics import logit, sigmoid
 from mitoray.progress import log
@@ -80,7 +82,7 @@ class ModelSelection:
         self.classifier = config.classifier
         self.search = config.search
         self.table = load_table(FeatureCache(context, inputs), self.plan)
-        self.settings = inputs.make_extractor("cpu").settings
+        self.settings = inputs.settings
         self.journal = Journal(context.run.journal_folder(self.table.key))
 
     def run_trials(self, targets: Mapping[Kind, int]) -> None:
@@ -165,13 +167,17 @@ class ModelSelection:
             return hand_back(rival, "No gain could be measured, so the base model stands.")
         scores = self._add_networks(blend)[1]
         slope, intercept, threshold = self._calibrate(scores)
+        own = self._match_held_out(sigmoid(slope * scores + intercept))
+        theirs = predict_cached(self.context, rival, [outcome.sample for outcome in own])
+        return choose_fallback(rival, theirs, own, threshold, self._measure)
+
+    def _match_held_out(self, probabilities: np.ndarray) -> list[Outcome]:
+        """Returns the outcome of each calibration image, without its copies."""
         originals = dict(reversed(self._calibration_images.images))  # each before its copies
-        points_um, probabilities = self.table.cells.points_um, sigmoid(slope * scores + intercept)
-        own = [
+        points_um = self.table.cells.points_um
+        return [
             match_outcome(s, points_um[rows], probabilities[rows]) for s, rows in originals.items()
         ]
-        theirs = predict_cached(self.context, rival, list(originals))
-        return choose_fallback(rival, theirs, own, threshold, self._measure)
 
     def fit(self, blend: Blend) -> Output:
         """Fits the blend to all rows, and calibrates it on those that no network has seen."""
@@ -194,6 +200,9 @@ class ModelSelection:
         # A reference holds such cells as detection embeds, or its own kind would look unfamiliar.
         is_embedded = find_accepted(table.cells.logits, len(scores), settings)
         if table.is_detection:
+            outcomes = self._match_held_out(sigmoid(slope * scores + intercept))
+            earlier = ErrorRates(**self.inputs.manifest.get("errors", {}))
+            manifest["errors"] = measure_errors(earlier, outcomes, threshold).model_dump()
             own_slope, own_intercept, own_threshold = self._calibrate(
                 table.cells.logits["segmenter"]
             )

@@ -58,9 +58,14 @@ class Output(BaseModel):
         write_atomically(folder / STAGE_OUTPUT, json.dumps(values, indent=1))
 
     def keep_segmenter(self) -> "Output":
-        """Returns the segmenter alone, with the lowest threshold on its candidates."""
+        """Returns the segmenter alone, with the lowest threshold and with no tissue left out."""
         networks = {"segmenter": self.manifest["networks"]["segmenter"]}
-        return Output(manifest={"networks": networks}, files=self.files)
+        inference = {"quality": self.settings.quality.without_exclusion().model_dump()}
+        return Output(manifest={"networks": networks, "inference": inference}, files=self.files)
+
+    @property
+    def settings(self) -> InferenceSettings:
+        return InferenceSettings.model_validate(self.manifest.get("inference", {}))
 
     def is_inherited(self, network: str) -> bool:
         return network in self.details.get("inherited", ())
@@ -68,8 +73,7 @@ class Output(BaseModel):
     def make_extractor(self, device: str) -> Extractor:
         """Returns the networks so far, whole in memory so that they can go to any worker."""
         networks = Networks.model_validate(self.manifest["networks"])
-        settings = InferenceSettings.model_validate(self.manifest.get("inference", {}))
-        return Extractor(networks, settings, self.files.__getitem__, device)
+        return Extractor(networks, self.settings, self.files.__getitem__, device)
 
 
 @dataclass

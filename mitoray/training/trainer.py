@@ -27,6 +27,7 @@ from mitoray.data.samples import Patch, Sample
 from mitoray.data.tile_cache import cache_samples
 from mitoray.device import map_in_threads, openmp_threads
 from mitoray.errors import MitorayError
+from mitoray.inference.bundle import UNCORRECTED
 from mitoray.inference.candidates import Segmenter, read_centres
 from mitoray.inference.extractor import Extractor
 from mitoray.inference.scanning import Scanner
@@ -246,6 +247,8 @@ class _Trainer:
             assert isinstance(self.network, SegmenterNetwork)
             segmenter = Segmenter(run, self.network.config, device=task.device)
         settings = segmenter.settings.with_candidate_logit(self.recipe.mining.least_logit)
+        as_cropped = settings.quality.without_exclusion().model_copy(update=UNCORRECTED)
+        settings = settings.model_copy(update={"quality": as_cropped})
         scan = partial(
             find_false_alarms, self.sampler, Scanner(replace(segmenter, settings=settings))
         )
