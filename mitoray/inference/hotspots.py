@@ -1,7 +1,7 @@
 """The hotspot: the window that holds a given area of tissue, and the most mitoses.
 
-A window is a square, grown around its centre until it holds that much tissue. So it runs along a
-narrow core, and reaches across glass to the nearest fragments.
+A window is a square, grown around a place in the tissue until it holds that much. So it runs along
+a narrow core, and reaches across glass to the nearest fragments.
 """
 
 from dataclasses import dataclass
@@ -70,6 +70,9 @@ def find_hotspot(points_um: np.ndarray, thumbnail: Thumbnail, tissue_mm2: float)
 
     step_px = max(np.sqrt(height * width / MOST_CENTRES), 50 * tissue_mm2**0.5 / pixel_um.min())
     centres_px = _make_grid(np.arange(0, width, step_px), np.arange(0, height, step_px))
+    # A window around glass could take a long sliver from the edge of the tissue.
+    around = areas.over(centres_px - step_px, centres_px + step_px)
+    centres_px = centres_px[around >= around.max() / 4]
     binned = np.histogram2d(*points_px.T[::-1], (height, width), [(0, height), (0, width)])[0]
     lows_px, highs_px = grow(centres_px, 12)
     # Of equally full windows, the most compact is the one that a pathologist would take.

@@ -37,7 +37,7 @@ def test_with_a_second_stage_calibrate_saves_the_model_that_it_fitted(
     report = tmp_path / "report.html"
     write_bundle(tmp_path / "new", saved.manifest, saved.bundle.contents)
     f1 = mitoray.evaluate(tmp_path / "new", tmp_path / "lab", report=report).f1
-    assert f1 == pytest.approx(lab.score([saved] * 5))
+    assert f1 == pytest.approx(lab.score(lab.match([saved] * 5)).f1)
 
 
 def test_the_second_stage_sees_real_pixels_whatever_the_backbones_patch(released, field):
@@ -57,8 +57,9 @@ def test_the_held_out_figure_is_evaluates_also_for_cells_off_the_tissue(own_run,
         Pillow.fromarray(pixels).save(path)
     config = own_run / "config.yaml"
     status = mitoray.train(config=config, out=own_run, set={"test": [str(data)]})
+    rest = {"report": None, "detections": []}
     assert 0.1 < status.quality.candidate_recall < 0.9
-    assert mitoray.evaluate(own_run, data).model_copy(update={"report": None}) == status.quality
+    assert mitoray.evaluate(own_run, data).model_copy(update=rest) == status.quality
 
 
 def test_patches_too_small_to_show_a_stain_do_not_switch_off_the_colour_check(released, field):

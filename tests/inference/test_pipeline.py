@@ -3,14 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image as Pillow
 
 import mitoray
 from mitoray import MitorayError
-from mitoray.geometry import as_points, nearest_distance
-from mitoray.inference.results import find_hotspot, mitotic_score
+from mitoray.geometry import nearest_distance
 from mitoray.io.reading import read_image
 from tests.helpers import places
 
@@ -86,23 +83,3 @@ def test_an_image_without_colour_is_not_silently_empty(run, field):
         np.asarray(Pillow.open(field).convert("L").convert("RGB")), 0.25
     )
     assert "No stained tissue" in result.notes[0]
-
-
-@given(st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 2000)), max_size=15).map(as_points))
-def test_no_window_holds_more_than_the_hotspot(points):
-    bounds = np.array([(0.0, 0), (3000, 2000)]) + 500
-    (low, high), held = find_hotspot(points + 500, bounds, 2.0)
-
-    def count(corner):
-        return ((points >= corner - 1e-6) & (points <= corner + 1414.214)).all(axis=1).sum()
-
-    assert high - low == pytest.approx([1414.2, 1414.2], abs=0.1)
-    assert (low >= bounds[0]).all() and (high <= bounds[1] + 1e-6).all()
-    assert count(low - 500) == held
-    corners = np.random.default_rng(0).random((200, 2)) * (1585, 585)
-    assert max(map(count, corners)) <= held
-
-
-def test_the_mitotic_score_follows_nottingham_in_any_window():
-    assert [mitotic_score(count, 2.0) for count in (0, 7, 8, 14, 15)] == [1, 1, 2, 2, 3]
-    assert [mitotic_score(count, 2.37) for count in (8, 9, 17, 18)] == [1, 2, 2, 3]

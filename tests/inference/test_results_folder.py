@@ -61,7 +61,7 @@ def edit(file, change):
         ("a.geojson", lambda text: text.replace("mitosis", "Mitosis", 1)),  # of the same size
         ("a.csv", lambda text: text[: text.rindex("\n", 0, -1) + 1]),
         ("a.csv", lambda text: text[: text.rindex("\n", 0, -1)]),
-        ("a.json", lambda text: text.replace('"notes": []', '"notes": ["seen"]')),
+        ("a.json", lambda text: text.replace('"notes": [', '"notes": ["seen", ')),
     ],
 )
 def test_a_corrected_file_outlives_every_later_command(project, run, caplog, file, change):

@@ -1,5 +1,6 @@
 """Training from a base model. A small one, trained on generated tissue, serves as the base."""
 
+import csv
 import shutil
 from unittest.mock import patch
 
@@ -179,7 +180,8 @@ def test_atypical_mitoses_reach_every_file_and_come_back_from_qupath(base, field
         f"{first.x},{first.y},{first.probability},{first.atypical}",
     ]
     assert files["geojson"].count('"mitosis: atypical"') == result.atypical_count > 0
-    assert (tmp_path / "out/summary.csv").read_text().endswith(f",{result.atypical_count}\n")
+    (row,) = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert row["atypical_count"] == str(result.atypical_count)
 
     exported = (
         files["geojson"].replace('"Feature",', '"Feature", "id": "a",').replace("mitoray", "x")

@@ -10,11 +10,13 @@ from PIL import Image as Pillow
 import mitoray
 from mitoray import MitorayError
 from mitoray.data.discovery import read_folders
-from mitoray.evaluation.metrics import Outcome, calibration_error, choose_threshold
+from mitoray.evaluation.metrics import Outcome, calibration_error, choose_threshold, count_metrics
+from mitoray.evaluation.scores import Scores
 from mitoray.geometry import nearest_distance
 from mitoray.inference.bundle import open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
 from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.quality import QualityLimits
 from mitoray.numerics import sigmoid
 from mitoray.training import calibration
 from tests.helpers import cli, edit_bundle, sample, write_slide
@@ -53,7 +55,18 @@ def test_calibration_recovers_the_count_on_other_fields(timid, lab, unseen, tmp_
     assert (result["folds"], result["folds_by"]) == (5, "case")
     assert result["after"] > result["before"] + 0.15
     assert mitoray.evaluate("new", unseen).f1 > mitoray.evaluate(timid, unseen).f1 + 0.15
+    assert result["count_before"]["ratio"] < 0.75 < result["count_after"]["ratio"] < 1.25
     assert mitoray.evaluate("new", lab).seen_in_training == 5
+
+
+def test_an_unbiased_count_is_worth_a_little_f1():
+    def weigh(tp, fp, fn):
+        values = {name: float(value) for name, value in count_metrics(tp, fn, fp, 0).items()}
+        scores = Scores(images=10, tp=tp, fp=fp, fn=fn, intervals={}, **values)
+        return scores.f1, calibration.weigh_option(scores, "f1")
+
+    timid, even = weigh(75, 6, 58), weigh(91, 42, 42)
+    assert timid[0] > even[0] and timid[1] < even[1]
 
 
 def test_a_refit_that_would_be_worse_leaves_the_model_as_it_was(run, lab, tmp_path, monkeypatch):
@@ -61,7 +74,8 @@ def test_a_refit_that_would_be_worse_leaves_the_model_as_it_was(run, lab, tmp_pa
     result = mitoray.calibrate(run, lab, out=tmp_path / "new")
     assert (result.refitted, result.after) == ("nothing", result.before)
     assert result.before == pytest.approx(mitoray.evaluate(run, lab, report=tmp_path / "r.html").f1)
-    assert result.model == mitoray.load(run).model_id
+    old, new = (open_bundle(model).manifest for model in (run, result.out))
+    assert (new.ensemble, new.threshold) == (old.ensemble, old.threshold)
 
 
 def test_calibration_overwrites_no_model_and_measures_on_nothing_seen(
@@ -93,7 +107,7 @@ def test_a_refit_undoes_a_shift_of_the_logits(run, seed, shift):
     cells = Cells(points, {"segmenter": logits}, features=np.empty((2000, 0)))
     alone = {"members": [], "network_weights.segmenter": 1, "slope": 1, "intercept": shift}
     shifted = Pipeline(edit_bundle(run, {"ensemble": alone}))
-    lab = calibration.LabImages([field], [cells], [None], -9)
+    lab = calibration.LabImages([field], [cells], [None], -9, QualityLimits())
     refitted = calibration.refit(shifted, lab, [0], None).manifest.ensemble
     assert refitted.intercept == pytest.approx(0, abs=0.35)
 
@@ -117,7 +131,7 @@ def test_another_stain_or_a_wrong_resolution_is_told_and_its_own_kind_is_not(run
     assert not model.detect(np.tile(pixels, (3, 3, 1)), 0.25).unfamiliar
     brown = model.detect(pixels[..., [0, 2, 1]] // np.uint8([1, 2, 2]), 0.25)
     assert brown.unfamiliar and "colours" in brown.notes[0] and "calibrate" in brown.notes[0]
-    assert "size or texture" in model.detect(np.tile(pixels, (2, 2, 1)), 0.5).notes[0]
+    assert "too large" in model.detect(np.tile(pixels, (2, 2, 1)), 0.5).notes[0]
 
 
 def test_missing_labels_are_found_and_once_confirmed_are_trained_on(run, unseen, tmp_path):

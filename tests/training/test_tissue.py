@@ -12,10 +12,11 @@ from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Tissue
 from mitoray.data.tile_cache import cache_samples
 from mitoray.inference.bundle import open_bundle
+from mitoray.training import crops
 from mitoray.training.crops import CropSampler, Mixing, Sampling
 from mitoray.training.mining import Mining, choose_negatives
 from mitoray.training.plan import make_plan
-from mitoray.training.recipes import BACKBONE_WEIGHTS, SEGMENTER_WEIGHTS
+from mitoray.training.recipes import BACKBONE_MIXING, BACKBONE_WEIGHTS, SEGMENTER_WEIGHTS
 from tests.helpers import OWN_LOGIT, QUICK, write_image, write_patches, write_tissue
 
 
@@ -86,6 +87,16 @@ def test_a_pasted_mitosis_keeps_its_target(sampler):
     brightness = pixels[:, 2::4, 2::4].mean(axis=-1)
     assert (targets & known).any(axis=(1, 2)).all()
     assert brightness[targets & known].mean() < brightness[~targets & known].mean() - 20
+
+
+def test_the_backbones_mitoses_are_softened_more_often_than_other_cells(sampler, monkeypatch):
+    shares = []
+    monkeypatch.setattr(
+        crops, "vary_scanner", lambda p, _, __, share, ___: shares.append(share) or p
+    )
+    sampling = Sampling(BACKBONE_WEIGHTS, (32, 0.5), 1, 1.2, 1, dense=False, mixing=BACKBONE_MIXING)
+    targets = CropSampler(sampler.samples, sampler.rasters, sampling, 0).draw_batch(0, range(32))[1]
+    assert set(zip(targets[:, 0].tolist(), shares, strict=True)) == {(True, 0.6), (False, 0.3)}
 
 
 def test_a_heads_targets_are_known_only_for_cells_of_its_classes(sampler):
