@@ -42,10 +42,11 @@ def misstate(image: Image, factor: float) -> Image:
 
 
 Damage = Callable[[Image, float], Image]
-DAMAGES: dict[str, tuple[Damage, tuple[float, ...]]] = {
-    "Out of focus, µm": (defocus, (0.25, 0.5, 0.75, 1, 1.5, 2)),
-    "Stain density": (stain, (1.5, 0.7, 0.5, 0.35, 0.25, 0.15)),
-    "Layers of tissue": (fold, (1.5, 2, 3)),
-    "Scanned at µm per pixel": (scan_at, (0.5, 0.7, 0.85, 1)),
-    "Stated over true resolution": (misstate, (0.5, 0.7, 0.85, 1.2, 1.4, 2)),
+DAMAGES: dict[str, tuple[Damage, float, tuple[float, ...]]] = {
+    "Out of focus, µm": (defocus, 0, (0.25, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2)),
+    "Stain density": (stain, 1, (1.5, 0.7, 0.5, 0.35, 0.25, 0.15)),
+    "Layers of tissue": (fold, 1, (1.5, 2, 3)),
+    "Scanned at µm per pixel": (scan_at, 0.25, (0.5, 0.7, 0.85, 1)),
+    "Stated over true resolution": (misstate, 1, (0.5, 0.7, 0.85, 1.2, 1.4, 2)),
 }
+"""Each damage, the grade that does nothing, and the grades to try."""

@@ -94,7 +94,7 @@ def test_a_mark_that_could_mean_anything_is_refused_and_changes_nothing(out, mar
 def test_an_open_range_names_the_cells_that_would_settle_it(run, tmp_path):
     pixels = np.tile(draw_field(np.random.default_rng(50), 512, 4)[0], (4, 4, 1))
     unsure = {"ensemble.slope": 1e-3, "ensemble.intercept": 0, "threshold": 0.5}
-    unsure["errors"] = {"false_per_mm2": 330, "false_per_mitosis": 0}
+    unsure["errors"] = {"false_per_mitosis": 40}
     model = Pipeline(edit_bundle(run, unsure))
     result = model.detect(write_slide(tmp_path / "a.svs", pixels), **WINDOW)
     assert result.score_range[0] < result.score_range[1]
