@@ -73,7 +73,7 @@ def stock(table: FeatureTable, out: Path, trials: int) -> None:
         from ray import tune
         from ray.tune.search.optuna import OptunaSearch
 
-        from mitoray.search.adapter import domain_of
+        from mitoray.search.space import domain_of
 
         space = {k: domain_of(axis) for k, axis in make_space("xgboost", table.layout).items()}
         first = [{name: UNTUNED[name] for name in space}]

@@ -12,7 +12,7 @@ from harness import print_table, remembered
 from matplotlib.figure import Figure
 
 from mitoray.search import AHBASearch, CBOASearch
-from mitoray.search.adapter import domain_of
+from mitoray.search.space import domain_of
 
 TRIALS, PEER = 100, "Optuna TPE"
 Curves = dict[str, dict[str, np.ndarray]]

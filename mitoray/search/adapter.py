@@ -1,9 +1,6 @@
 """Any swarm as a `ray.tune.search.Searcher`."""
 
-import copy
-import functools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,81 +9,14 @@ from typing import Any
 
 import numpy as np
 from ray import cloudpickle
-from ray.tune.search import Searcher, sample
-from ray.tune.search.variant_generator import assign_value, parse_spec_vars
+from ray.tune.result import DEFAULT_METRIC
+from ray.tune.search import Searcher
 from ray.tune.utils import merge_dicts
 
 from mitoray.search.ahba import AHBA
 from mitoray.search.cboa import CBOA
-from mitoray.search.swarm import Axis, Move, RandomSearch, Swarm
-
-
-def _axis(name: str, domain: sample.Domain) -> Axis:
-    if isinstance(domain, sample.Categorical):
-        if any(parse_spec_vars({"options": list(domain.categories)})[1:]):
-            raise ValueError(f"'{name}' has a search space among its options. Use a key for each.")
-        return Axis.choice(domain.categories)
-    sampler = domain.get_sampler()
-    step = sampler.q if isinstance(sampler, sample.Quantized) else None
-    sampler = sampler.get_sampler() if step else sampler
-    if not isinstance(domain, sample.Integer | sample.Float) or isinstance(sampler, sample.Normal):
-        raise ValueError(
-            f"'{name}' has no bounds to search between."
-            " Use a uniform, log-uniform, integer or choice domain."
-        )
-    low = domain.lower
-    high = domain.upper
-    whole = isinstance(domain, sample.Integer)
-    if whole and step in (None, 1):  # Tune includes the upper end only when it quantises
-        high, step = high - 1, 1
-    if step:
-        low, high = math.ceil(low / step - 1e-9) * step, math.floor(high / step + 1e-9) * step
-    return Axis(low, high, isinstance(sampler, sample.LogUniform), step, whole)
-
-
-def domain_of(axis: Axis) -> sample.Domain:
-    """Returns the Tune domain with the same values as `axis`."""
-    if axis.options is not None:
-        return sample.choice(list(axis.options))
-    if axis.whole and axis.step == 1:
-        return (sample.lograndint if axis.log else sample.randint)(axis.low, axis.high + 1)
-    domain = (sample.Integer if axis.whole else sample.Float)(axis.low, axis.high)
-    domain = domain.loguniform() if axis.log else domain.uniform()
-    return domain.quantized(axis.step) if axis.step else domain
-
-
-class Space:
-    """A Ray Tune search space, seen as a unit cube."""
-
-    def __init__(self, spec: dict[str, Any]) -> None:
-        _, domains, grids = parse_spec_vars(spec)
-        if grids:
-            raise ValueError("A swarm cannot follow grid_search. Use tune.choice.")
-        self.spec = spec
-        self.paths = [path for path, _ in domains]
-        self.axes = [_axis(_name(path), domain) for path, domain in domains]
-
-    def decode(self, point: np.ndarray) -> dict[str, Any]:
-        config = copy.deepcopy(self.spec)
-        for path, axis, share in zip(self.paths, self.axes, point, strict=True):
-            assign_value(config, path, axis.decode(float(share)))
-        return config
-
-    def encode(self, config: dict[str, Any]) -> np.ndarray:
-        shares = []
-        for path, axis in zip(self.paths, self.axes, strict=True):
-            try:
-                shares.append(axis.encode(functools.reduce(operator.getitem, path, config)))
-            except (LookupError, TypeError, ValueError):
-                raise ValueError(
-                    f"The point {config} has no valid '{_name(path)}'."
-                    " Give every searched parameter a value of its domain."
-                ) from None
-        return np.array(shares)
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    return "/".join(map(str, path))
+from mitoray.search.space import Config, Space, SpaceFunction
+from mitoray.search.swarm import Move, RandomSearch, Swarm
 
 
 class Forecasts:
@@ -112,38 +42,55 @@ class Forecasts:
         return max(loss + change, min(loss, *(curve[last] for curve in whole)))
 
 
-Config = dict[str, Any]
+def scalarise(losses: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Makes one loss of each row's several, as ParEGO does. Its minimum is on the Pareto front."""
+    is_known = np.isfinite(losses).all(axis=1)
+    values = np.full(len(losses), np.nan)
+    if len(known := losses[is_known]):
+        weighted = weights * (known - known.min(axis=0)) / np.ptp(known, axis=0).clip(1e-300)
+        values[is_known] = weighted.max(axis=1) + 0.05 * weighted.sum(axis=1)
+    return values
+
+
 STEP = "training_iteration"
+SIGNS = {"min": 1, "max": -1, "obs": 0}
+Value = float | Sequence[float] | None
 
 
 class SwarmSearch(Searcher):
     """Searches `space`, or the Tuner's `param_space`. It never makes a worker wait.
 
-    `points_to_evaluate` are tried first, and each must give every searched parameter.
+    `space` may be a function that draws from a trial, and `metric` and `mode` may be lists.
+    `points_to_evaluate` are tried first, or with `evaluated_rewards` taken as tried.
     A trial that a scheduler stops early counts with a forecast of its final value.
     `options` go to the swarm: `agents`, `budget` and, for the butterflies, `chaotic_map`.
     """
 
     algorithm: type[Swarm] = RandomSearch
-    _metric: str | None
-    _mode: str | None
+    _metric: str | list[str] | None
+    _mode: str | list[str] | None
 
     def __init__(
         self,
-        space: Config | None = None,
-        metric: str | None = None,
-        mode: str | None = None,
+        space: Config | SpaceFunction | None = None,
+        metric: str | list[str] | None = None,
+        mode: str | list[str] | None = None,
         seed: int | None = None,
-        points_to_evaluate: Sequence[Config] = (),
+        points_to_evaluate: Sequence[Config] | None = None,
         algorithm: type[Swarm] | None = None,
+        evaluated_rewards: Sequence[Value] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(metric=metric, mode=mode)
         self.algorithm = algorithm or self.algorithm
         self._seed, self._options = seed, options
         self._queue = list(points_to_evaluate or ())
+        self._rewards = [] if evaluated_rewards is None else list(evaluated_rewards)
+        if self._rewards and len(self._rewards) != len(self._queue):
+            raise ValueError("Give one of evaluated_rewards for each of points_to_evaluate.")
         self._pending: dict[str, Move | np.ndarray] = {}
         self._forecasts = Forecasts()
+        self._tried: list[tuple[np.ndarray, np.ndarray]] = []
         self._space: Space | None = None
         if space:
             self._start(Space(space))
@@ -166,16 +113,31 @@ class SwarmSearch(Searcher):
         return True
 
     def _ready(self) -> Space:
+        if isinstance(self._mode, str):
+            self._metric = self._metric or DEFAULT_METRIC  # Tune's name for a bare number
         if not (self._space and self._metric and self._mode):
             raise RuntimeError(
                 "The search needs a space, a metric and a mode. Give them to it or to the Tuner."
             )
+        rewards, self._rewards = self._rewards, []
+        for reward in rewards:
+            self.add_evaluated_point(self._queue.pop(0), reward)
         return self._space
 
-    def _loss(self, value: float | None) -> float:
-        if value is None:
-            return math.nan
-        return -float(value) if self._mode == "max" else float(value)
+    def _read_losses(self, value: Value | list[Any]) -> np.ndarray:
+        """Returns a loss for each objective, of which a missing one is NaN."""
+        signs = np.array([SIGNS[mode] for mode in np.ravel(self._mode)])
+        return np.asarray(np.array(value, float) * signs)[signs != 0]
+
+    def _read_result(self, result: Config) -> np.ndarray:
+        return self._read_losses([result.get(name) for name in np.ravel(self._metric)])
+
+    def _record(self, asked: Move | np.ndarray, losses: np.ndarray) -> None:
+        self._tried.append((asked.point if isinstance(asked, Move) else asked, losses))
+        if isinstance(asked, Move):
+            self._swarm.tell(asked, float(losses.sum()))
+        else:
+            self._swarm.observe(asked, float(losses.sum()))
 
     def suggest(self, trial_id: str) -> Config:
         space = self._ready()
@@ -184,44 +146,45 @@ class SwarmSearch(Searcher):
             point = self._pending[trial_id] = space.encode(config)
             self._swarm.expect(point)
             return merge_dicts(space.decode(point), config)
+        if self._tried and (objectives := len(self._tried[0][1])) > 1:
+            points, losses = map(np.array, zip(*self._tried, strict=True))
+            weights = self._swarm.rng.dirichlet(np.ones(objectives))
+            self._swarm.revalue(points, scalarise(losses, weights))
         move = self._pending[trial_id] = self._swarm.ask()
         return space.decode(move.point)
 
     def on_trial_result(self, trial_id: str, result: Config) -> None:
-        self._forecasts.add(trial_id, result.get(STEP, 1), self._loss(result.get(self.metric)))
+        if len(losses := self._read_result(result)) == 1:
+            self._forecasts.add(trial_id, result.get(STEP, 1), losses[0])
 
     def on_trial_complete(
         self, trial_id: str, result: Config | None = None, error: bool = False
     ) -> None:
-        asked = self._pending.pop(trial_id, None)
         result = {} if error or not result else result
-        step = result.get(STEP, 1)
-        loss = self._loss(result.get(self.metric))
+        step, losses = result.get(STEP, 1), self._read_result(result)
         # Tune repeats the last result of a function that has returned. That one is final.
-        if step not in self._forecasts.losses[trial_id]:
-            loss = self._forecasts.final(trial_id, step, loss)
-        if isinstance(asked, Move):
-            self._swarm.tell(asked, loss)
-        elif asked is not None:
-            self._swarm.observe(asked, loss)
+        if len(losses) == 1 and step not in self._forecasts.losses[trial_id]:
+            losses[0] = self._forecasts.final(trial_id, step, losses[0])
+        if trial_id in self._pending:
+            self._record(self._pending.pop(trial_id), losses)
 
     def add_evaluated_point(
         self,
         parameters: Config,
-        value: float,
+        value: Value,
         error: bool = False,
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
-        point = self._ready().encode(parameters)
-        name = object()
-        steps = intermediate_values or []
-        for step, earlier in enumerate(steps, start=1):
-            self._forecasts.add(name, step, self._loss(earlier))
-        loss = math.nan if error or (pruned and not steps) else self._loss(value)
-        if pruned and steps and not error:
-            loss = self._forecasts.final(name, len(steps), self._loss(steps[-1]))
-        self._swarm.observe(point, loss)
+        point, name = self._ready().encode(parameters), object()
+        losses = self._read_losses(None if error or pruned else value)
+        if len(losses) == 1:
+            steps = [self._read_losses(own)[0] for own in intermediate_values or ()]
+            for step, earlier in enumerate(steps, start=1):
+                self._forecasts.add(name, step, earlier)
+            if pruned and steps and not error:
+                losses[0] = self._forecasts.final(name, len(steps), steps[-1])
+        self._record(point, losses)
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).write_bytes(cloudpickle.dumps(self.__dict__))

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import ndtr
 from threadpoolctl import ThreadpoolController
 
-from mitoray.search.swarm import Axis
+from mitoray.search.swarm import UNUSED, Axis
 
 LENGTH = 0.22
 """The usual length scale, per square root of the number of axes."""
@@ -136,7 +136,15 @@ class Surrogate:
         return _thread_pools().limit(limits=1, user_api="blas")
 
     def snap(self, points: np.ndarray) -> np.ndarray:
-        return np.stack([axis.snap(points[..., i]) for i, axis in enumerate(self.axes)], axis=-1)
+        """Moves points so that those of one configuration meet."""
+        snapped, is_used = np.empty_like(points), np.ones(points.shape, bool)
+        for index, axis in enumerate(self.axes):
+            if axis.needs:
+                other, numbers = axis.needs
+                is_chosen = np.isin(self.axes[other].to_numbers(points[..., other]), numbers)
+                is_used[..., index] = is_used[..., other] & is_chosen
+            snapped[..., index] = axis.snap(points[..., index])
+        return np.where(is_used, snapped, UNUSED)
 
     def is_new(self, point: np.ndarray) -> bool:
         return _name(point) not in self.taken

@@ -8,12 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
+UNUSED = 0.5
+"""The share of a parameter that a configuration lacks."""
+
 
 @dataclass(frozen=True)
 class Axis:
     """One parameter, seen as the unit interval.
 
-    It spans `low` to `high`, both included; with a `step`, only its multiples.
+    It spans `low` to `high`, both included; with a `step`, only its multiples from `origin`.
+    One that `needs` an earlier axis, by its index, counts only while that has one of some numbers.
     """
 
     low: float = 0.0
@@ -22,6 +26,8 @@ class Axis:
     step: float | None = None
     whole: bool = False
     options: Sequence[Any] | None = None
+    origin: float = 0
+    needs: tuple[int, tuple[float, ...]] | None = None
 
     @classmethod
     def integers(cls, low: float, high: float, log: bool = False) -> Self:
@@ -33,7 +39,7 @@ class Axis:
         return cls(0, len(options) - 1, step=1, whole=True, options=tuple(options))
 
     def decode(self, share: float) -> Any:
-        number = self._numbers(share)
+        number = self.to_numbers(share)
         if self.options is not None:
             return self.options[int(number)]
         return int(number) if self.whole else float(number)
@@ -45,7 +51,7 @@ class Axis:
 
     def snap(self, shares: np.ndarray) -> np.ndarray:
         """Rounds shares to the one that stands for their value, so that equal values meet."""
-        return self._shares(self._numbers(shares)) if self.step else shares
+        return self._shares(self.to_numbers(shares)) if self.step else shares
 
     @cached_property
     def _span(self) -> tuple[float, float]:
@@ -55,10 +61,11 @@ class Axis:
         start, stop = (math.log(start), math.log(stop)) if self.log else (start, stop)
         return start, (stop - start) or 1
 
-    def _numbers(self, shares: Any) -> np.ndarray:
+    def to_numbers(self, shares: Any) -> np.ndarray:
         numbers = self._span[0] + shares * self._span[1]
         numbers = np.exp(numbers) if self.log else numbers
-        numbers = np.rint(numbers / self.step) * self.step if self.step else numbers
+        if self.step:
+            numbers = self.origin + np.rint((numbers - self.origin) / self.step) * self.step
         return np.asarray(np.clip(numbers, self.low, self.high))
 
     def _shares(self, numbers: Any) -> np.ndarray:
@@ -133,6 +140,12 @@ class Swarm:
         if value < self.values[agent]:
             self.positions[agent], self.values[agent] = point, value
 
+    def revalue(self, points: np.ndarray, values: np.ndarray) -> None:
+        """Takes new values for all that was tried, in its order. The agents move to the best."""
+        best = np.argsort(values)[: min(self.seated, int(np.isfinite(values).sum()))]
+        self.values[:] = np.inf
+        self.positions[: len(best)], self.values[: len(best)] = points[best], values[best]
+
     def _next_move(self) -> Move:
         agent = self.turns % self.agents
         move = Move(self._fly(agent), agent)
@@ -199,6 +212,10 @@ class Screened(Swarm):
     def observe(self, point: np.ndarray, value: float) -> None:
         self.surrogate.record(point, value)
         super().observe(point, value)
+
+    def revalue(self, points: np.ndarray, values: np.ndarray) -> None:
+        self.surrogate.values = values.tolist()
+        super().revalue(points, values)
 
     def _flights(self, agent: int, count: int) -> np.ndarray:
         """Returns `count` of the algorithm's own moves. They may end outside the cube."""
