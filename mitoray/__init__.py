@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mitoray.api.calibration import calibrate as calibrate
     from mitoray.api.demo import demo as demo
     from mitoray.api.detection import classify as classify
     from mitoray.api.detection import detect as detect
     from mitoray.api.downloading import download as download
-    from mitoray.api.evaluation import calibrate as calibrate
+    from mitoray.api.evaluation import compare as compare
     from mitoray.api.evaluation import evaluate as evaluate
     from mitoray.api.inspection import inspect as inspect
     from mitoray.api.recounting import recount as recount
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from mitoray.api.runs import rollback as rollback
     from mitoray.api.runs import status as status
     from mitoray.api.runs import train as train
+    from mitoray.api.runs import trials as trials
     from mitoray.api.runs import tune as tune
     from mitoray.api.serving import serve as serve
     from mitoray.api.serving import service as service
@@ -27,8 +29,9 @@ __version__ = "0.4.0"
 
 _HOMES = {
     "MitorayError": "errors",
-    "calibrate": "api.evaluation",
+    "calibrate": "api.calibration",
     "classify": "api.detection",
+    "compare": "api.evaluation",
     "demo": "api.demo",
     "detect": "api.detection",
     "download": "api.downloading",
@@ -43,6 +46,7 @@ _HOMES = {
     "service": "api.serving",
     "status": "api.runs",
     "train": "api.runs",
+    "trials": "api.runs",
     "tune": "api.runs",
 }
 __all__ = list(_HOMES)

@@ -1,8 +1,8 @@
-"""The verbs on a run: `train`, `tune`, `status`, `models` and `rollback`."""
+"""The verbs on a run: `train`, `tune`, `status`, `trials`, `models` and `rollback`."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mitoray.cluster.placement import require_lasting
 from mitoray.cluster.workers import Workers
@@ -11,10 +11,21 @@ from mitoray.settings import validate
 from mitoray.storage import Paths, reach_path
 from mitoray.training.config import Config, add_folders, merge_settings, read_config_file
 from mitoray.training.flow import train_run, tune_run
-from mitoray.training.history import Status, StoredModel, list_models, read_status, roll_back
+from mitoray.training.history import (
+    Status,
+    StoredModel,
+    list_models,
+    read_status,
+    read_trials,
+    roll_back,
+)
 from mitoray.training.migration import migrate_folder
 from mitoray.training.plan import make_plan
 from mitoray.training.run import Run
+from mitoray.training.trials import tabulate_trials
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def train(
@@ -116,6 +127,13 @@ def tune(
 def status(run: str | Path) -> Status:
     """Returns a run's stages, its trials so far and its model's quality, without disturbing it."""
     return read_status(Run(run))
+
+
+def trials(run: str | Path) -> "DataFrame":
+    """Returns the trials of a run's latest search, with their settings, scores, time and state."""
+    folder = Run(run)
+    record = folder.read_pending() or folder.record()
+    return tabulate_trials(read_trials(folder, record) if record.folds.groups else [])
 
 
 def models(run: str | Path) -> list[StoredModel]:

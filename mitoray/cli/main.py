@@ -203,6 +203,20 @@ def evaluate(
 
 
 @app.command()
+def compare(
+    first: Model,
+    second: Model,
+    data: Data,
+    mpp: Mpp = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score two models on the same data, and show where they differ."""
+    result = mitoray.compare(first, second, data, mpp=mpp, device=device)
+    print(result.model_dump_json(indent=1) if as_json else text.comparison(result))
+
+
+@app.command()
 def calibrate(
     model: Model,
     data: Data,
@@ -312,6 +326,12 @@ def status(run: RunFolder, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def trials(run: RunFolder) -> None:
+    """Print a run's trials as CSV."""
+    print(mitoray.trials(run).to_csv(index=False, lineterminator="\n"), end="")
+
+
+@app.command()
 def models(run: RunFolder, as_json: AsJson = False) -> None:
     """List every model that a run has had."""
     stored = mitoray.models(run)
@@ -365,7 +385,7 @@ def _configure_process() -> None:
     keep_freed_memory()
     if sys.platform == "darwin":  # see `openmp_threads`
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    if sys.argv[1:2] in (["detect"], ["classify"], ["evaluate"], ["calibrate"], ["review"]):
+    if set(sys.argv[1:2]) & {"detect", "classify", "evaluate", "compare", "calibrate", "review"}:
         # XGBoost imports scikit-learn where it can, which takes a second and serves only training.
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
 

@@ -11,20 +11,21 @@ if TYPE_CHECKING:
     from mitoray.api.downloading import Download
     from mitoray.api.inspection import Summary
     from mitoray.api.reviewing import Sheet
+    from mitoray.evaluation.comparison import Comparison
     from mitoray.evaluation.scores import Evaluation, Scores
     from mitoray.inference.results import Classification, Detections
     from mitoray.training.history import Status, StoredModel
 
-MAX_CASES = 20
+MAX_ROWS = 20
 
 
 def notes(messages: list[str]) -> list[str]:
     return [f"Note: {message}" for message in messages]
 
 
-def _some(rows: list[str]) -> list[str]:
-    hidden = len(rows) - MAX_CASES
-    return rows if hidden <= 0 else [*rows[:MAX_CASES], f"  and {hidden} more cases: see --json"]
+def _some(rows: list[str], kind: str = "cases") -> list[str]:
+    hidden = len(rows) - MAX_ROWS
+    return rows if hidden <= 0 else [*rows[:MAX_ROWS], f"  and {hidden} more {kind}: see --json"]
 
 
 def download(result: Download) -> str:
@@ -89,6 +90,28 @@ def evaluation(result: Evaluation) -> str:
     if result.report:
         lines.append(f"{'Report':<19}{result.report}")
     return "\n".join(lines + notes(result.notes))
+
+
+def comparison(result: Comparison) -> str:
+    from mitoray.evaluation.scores import NAMES
+
+    first, second = result.first, result.second
+    lines = [f"{'':<19}{first.model:<14}{second.model:<14}Second less first"]
+    for name in first.headlines:
+        both = "".join(f"{_format(getattr(own, name), None):<14}" for own in (first, second))
+        gain = result.differences[name]
+        lines.append(f"{NAMES[name]:<19}{both}{_format(gain.value, gain.interval)}")
+    verdict = f"The {result.better} model" if result.better else "Neither model"
+    lines.append(
+        f"{verdict} is better beyond noise, by {NAMES[first.headlines[0]]} over resampled"
+        f" {first.resampled}. They differ on {len(result.cells)} cells."
+    )
+    rows = [
+        f"  {cell.image} ({cell.x:g}, {cell.y:g}): only the {cell.called_by} calls it,"
+        f" {'rightly' if cell.positive else 'wrongly'}"
+        for cell in sorted(result.cells, key=lambda cell: -cell.probability)
+    ]
+    return "\n".join(lines + _some(rows, "cells") + notes(result.notes))
 
 
 def status(run: Status) -> str:

@@ -146,36 +146,51 @@ def score_cases(outcomes: Sequence[Outcome], threshold: float) -> list[CaseScore
     ]
 
 
-def compute_figures(
+def draw_figures(
     outcomes: Sequence[Outcome], threshold: float, units: Sequence[object], ranked: bool
-) -> dict[str, object]:
-    """Returns the fields of `Scores`. Images of one unit are resampled together."""
+) -> dict[str, np.ndarray]:
+    """Returns each figure, followed by its bootstrap draws. The same units give the same draws."""
     patches = isinstance(outcomes[0].sample, Patch)
-    measures = PATCH_MEASURES if patches else FIELD_MEASURES
-    counts = np.array([outcome.count(threshold) for outcome in outcomes])
     weights = _bootstrap(units)
+    counts = np.array([outcome.count(threshold) for outcome in outcomes])
     at_threshold = count_metrics(*(weights @ counts).T)
-    drawn = {name: at_threshold[name] for name in measures}
-    if ranked:
-        drawn |= _rank(Ranking(outcomes), weights, with_auc=patches)
-    tp, fn, fp, tn = counts.sum(axis=0).tolist()
-    intervals = {
-        name: np.nanquantile(values[1:], (0.025, 0.975)).tolist()
+    drawn = {name: at_threshold[name] for name in (PATCH_MEASURES if patches else FIELD_MEASURES)}
+    return drawn | _rank(Ranking(outcomes), weights, with_auc=patches) if ranked else drawn
+
+
+def find_intervals(drawn: dict[str, np.ndarray]) -> dict[str, tuple[float, float]]:
+    return {
+        name: tuple(np.nanquantile(values[1:], (0.025, 0.975)).tolist())
         for name, values in drawn.items()
         # Draws that all agree, as those of one image do, would claim a certainty that is not there.
         if not np.isnan(values[0]) and np.nanmax(values) > np.nanmin(values)
     }
-    totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
-    return {**totals, **{name: float(v[0]) for name, v in drawn.items()}, "intervals": intervals}
+
+
+def compute_figures(
+    outcomes: Sequence[Outcome], threshold: float, units: Sequence[object], ranked: bool
+) -> dict[str, object]:
+    """Returns the fields of `Scores`. Images of one unit are resampled together."""
+    drawn = draw_figures(outcomes, threshold, units, ranked)
+    tp, fn, fp, tn = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
+    totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp}
+    totals["tn"] = tn if isinstance(outcomes[0].sample, Patch) else None
+    figures = {name: float(values[0]) for name, values in drawn.items()}
+    return {**totals, **figures, "intervals": find_intervals(drawn)}
+
+
+def list_units(outcomes: Sequence[Outcome]) -> tuple[Literal["cases", "images"], Sequence[object]]:
+    """Returns what is resampled, and each image's unit: its case, unless those are too few."""
+    cases = [outcome.sample.case for outcome in outcomes]
+    if len(set(cases)) >= CASES_FOR_INTERVALS:
+        return "cases", cases
+    return "images", range(len(cases))
 
 
 def compute_pooled_figures(outcomes: Sequence[Outcome], threshold: float) -> dict[str, object]:
-    """Returns the figures of several cases together. Of too few cases, images are resampled."""
-    cases = [outcome.sample.case for outcome in outcomes]
-    by_cases = len(set(cases)) >= CASES_FOR_INTERVALS
-    units = cases if by_cases else range(len(cases))
-    figures = compute_figures(outcomes, threshold, units, ranked=True)
-    return figures | {"resampled": "cases" if by_cases else "images"}
+    """Returns the figures of several cases together."""
+    resampled, units = list_units(outcomes)
+    return compute_figures(outcomes, threshold, units, ranked=True) | {"resampled": resampled}
 
 
 def _bootstrap(units: Sequence[object]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -20,6 +21,10 @@ class Trial(BaseModel, frozen=True):
     fold_scores: list[float]
     seconds: float
     error: str | None = None
+
+    @property
+    def state(self) -> Literal["done", "stopped", "failed"]:
+        return "failed" if self.error else "stopped" if self.score is None else "done"
 
 
 KEPT_SHARE = 0.6

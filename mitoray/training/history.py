@@ -35,6 +35,10 @@ def _find_quality(record: Record | None, model_id: str) -> Evaluation | None:
     return quality if quality and quality.model == model_id else None
 
 
+def read_trials(run: Run, record: Record) -> list[Trial]:
+    return Journal(run.journal_folder(record.journal)).trials if record.journal else []
+
+
 def read_status(run: Run) -> Status:
     """Returns the latest training's stages and trials, and the model that the run serves."""
     own_record = run.record()
@@ -45,7 +49,7 @@ def read_status(run: Run) -> Status:
     notes = record.list_notes()
     if bundle and not is_packed:
         notes.append("The latest 'train' has not finished. The model is still the earlier one.")
-    trials = Journal(run.journal_folder(record.journal)).trials if record.journal else []
+    trials = read_trials(run, record)
     scored = [trial for trial in trials if trial.score is not None and record.folds.groups]
     stages = {name: is_packed or run.is_done(name, key) for name, key in record.stage_keys.items()}
     if record.tuning:  # `tune` is repeating the last stage
@@ -54,8 +58,8 @@ def read_status(run: Run) -> Status:
         run=run.folder,
         stages=stages | {"bundle": is_packed},
         trials=len(trials),
-        failed_trials=sum(trial.error is not None for trial in trials),
-        stopped_trials=sum(trial.score is None and not trial.error for trial in trials),
+        failed_trials=sum(trial.state == "failed" for trial in trials),
+        stopped_trials=sum(trial.state == "stopped" for trial in trials),
         best=max(scored, key=lambda trial: trial.score or 0, default=None),
         model=model_id,
         quality=_find_quality(own_record, model_id) if model_id else None,

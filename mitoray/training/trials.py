@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.numpy
@@ -26,6 +27,9 @@ from mitoray.search.trials import Trial
 from mitoray.storage import write_atomically
 from mitoray.training.config import PLAIN_ROWS
 from mitoray.training.features import FeatureTable
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MOST_SHARED_VALUES = 2 * 10**7
 """Of a larger table, a worker keeps only one choice of columns prepared."""
@@ -164,3 +168,20 @@ class Journal:
 
     def _path(self, trial: Trial, suffix: str) -> Path:
         return self.folder / f"trial-{trial.number:06}{suffix}"
+
+
+def tabulate_trials(trials: Sequence[Trial]) -> "DataFrame":
+    """Returns a row for each trial. A classifier's parameter has its configuration key."""
+    from pandas import DataFrame
+
+    first = ["number", "state", "score", "classifier", "searcher", "seconds", "error"]
+    rows = [
+        {name: getattr(trial, name) for name in first}
+        | {f"fold_{number}": score for number, score in enumerate(trial.fold_scores, start=1)}
+        | {
+            name if name in PLAIN_ROWS else f"classifier.{trial.classifier}.{name}": value
+            for name, value in trial.parameters.items()
+        }
+        for trial in trials
+    ]
+    return DataFrame(rows, columns=None if rows else first).convert_dtypes()

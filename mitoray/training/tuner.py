@@ -16,8 +16,9 @@ from mitoray.cluster.placement import Placement
 from mitoray.cluster.pool import ATTEMPTS, PATIENCE_S, report_waiting
 from mitoray.device import DeviceError, find_gpu_fault
 from mitoray.errors import MitorayError
-from mitoray.progress import show_progress
-from mitoray.search.adapter import STEP, SwarmSearch, domain_of
+from mitoray.progress import log, show_progress
+from mitoray.search.adapter import STEP, SwarmSearch
+from mitoray.search.space import domain_of
 from mitoray.search.swarm import Axis, Screened
 from mitoray.search.trials import UNTUNED, Pruner, running_means
 from mitoray.training.config import SWARMS, SearchSettings
@@ -45,6 +46,7 @@ class JournalledSearcher(Searcher):
         self.in_flight: dict[str, tuple[str, Parameters]] = {}
         self.advance: Callable[[], object] = lambda: None
         self.fault: Exception | None = None
+        self.best = max((own.score or 0 for own in journal.list_finished(kind)), default=0)
         first = journal.find(kind, untuned)
         algorithm = SWARMS[search.name]
         self.untuned_due = first is None
@@ -94,6 +96,9 @@ class JournalledSearcher(Searcher):
         except Exception as fault:  # Tune would bury it in an error of its own
             self.fault = fault
             return
+        if trial.score is not None and trial.score > self.best:
+            self.best = trial.score
+            log.info(f"Trial {trial.number} is the best {self.kind} so far: {trial.score:.4f}.")
         self.pruner.add(trial.fold_scores)
         means = enumerate(running_means(trial.fold_scores), start=1)
         steps = [{"score": mean, STEP: step} for step, mean in means]

@@ -27,6 +27,8 @@ def test_jobs_train_and_detect_between_storage_uris_from_no_worker(bucket, field
         assert "Device: cpu" in trained.stdout
         assert len(cluster.workers()) == 2
         assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
+        tuned = cluster.submit(*job, "jobs/tune.sh", run, "--trials", "2")
+        assert tuned.returncode == 0 and len(mitoray.trials(run)) == 8, tuned.stdout
         detected = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", results)
         assert detected.returncode == 0, detected.stdout
         doomed = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", "results")

@@ -1,7 +1,9 @@
+import io
 import shutil
 import textwrap
 from pathlib import Path
 
+import pandas
 import pytest
 
 import mitoray
@@ -11,7 +13,7 @@ from mitoray.training import flow
 from mitoray.training.run import Run
 from mitoray.training.stages import Output, Stage
 from mitoray.training.trials import Journal
-from tests.helpers import QUICK, TINY_BACKBONE, write_patches
+from tests.helpers import QUICK, TINY_BACKBONE, cli, write_patches
 from tests.synthetic import write_fields
 
 
@@ -75,7 +77,10 @@ def test_a_changed_label_retrains_and_a_changed_image_is_embedded_again(patches,
 
 
 @pytest.mark.ray
-def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(patches, tmp_path):
+def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(
+    patches, tmp_path, caplog
+):
+    caplog.set_level("INFO", "mitoray")
     data, out = shutil.copytree(patches, tmp_path / "data"), tmp_path / "run"
     stunted = {"classifier.xgboost": {"trees": 1, "max_depth": 1, "colsample_bytree": 0.01}}
     options = {"set": TINY_BACKBONE | stunted, "searcher": "none", "classifier": "xgboost"}
@@ -84,6 +89,12 @@ def test_tune_needs_no_images_and_only_a_better_model_replaces_the_bundle(patche
     assert mitoray.tune(out, searcher="none").model == weak.model
     better = mitoray.tune(out, searcher="cboa", classifier="ensemble", trials=3)
     assert (better.trials, better.failed_trials) == (8, 0)
+    assert f"Trial {better.best.number} is the best {better.best.classifier} so far" in caplog.text
+    table = pandas.read_csv(io.StringIO(cli("trials", out).stdout))
+    assert list(table.number) == list(mitoray.trials(out).number) == list(range(1, 9))
+    assert table.score.max() == pytest.approx(better.best.score)
+    assert list(table["classifier.xgboost.trees"].notna()) == list(table.classifier == "xgboost")
+    assert table.filter(like="fold_").mean(axis=1)[0] == pytest.approx(table.score[0])
     bundle = open_bundle(out)
     assert [member.kind for member in bundle.manifest.members][:2] == ["xgboost", "dbn"]
     assert bundle.manifest.origin.search_score > weak.best.score
