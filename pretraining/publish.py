@@ -1,7 +1,7 @@
 """Sets the thresholds of a run of train.py on validation fields, and ships it as `pretrained`.
 
 python pretraining/publish.py RUN FIELDS, where FIELDS holds the P0_ fields of MiDeSeC. They set
-the thresholds and the scale of the probabilities, and no weight of a network or a classifier.
+the thresholds, the error rates and the scale of the probabilities, and no weight of a network.
 """
 
 import argparse
@@ -14,14 +14,19 @@ import numpy as np
 
 from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample, count_positives
+from mitoray.evaluation.counts import measure_errors
 from mitoray.evaluation.metrics import Ranking, choose_threshold, label_candidates, match_outcome
+from mitoray.evaluation.scores import assess, predict
 from mitoray.inference.bundle import PRETRAINED, Bundle, Manifest, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
+from mitoray.inference.grading import ErrorRates
 from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.quality import QualityLimits
 from mitoray.io.images import Raster
 from mitoray.numerics import logit, sigmoid
 from mitoray.training.config import merge_settings
 from mitoray.training.ensembles import fit_calibration
+from mitoray.training.run import Run
 
 SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
 NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
@@ -67,6 +72,18 @@ def calibrate(bundle: Bundle, fields: Sequence[Sample]) -> dict:
     }
 
 
+def measure_error_rates(bundle: Bundle, fields: Sequence[Sample], run: Run) -> ErrorRates:
+    """Takes each detection in the run's held-out tissue for a false alarm, as most are."""
+    record, pipeline = run.record(), Pipeline(bundle)
+    tissue = [sample for sample in record.training.tissue if sample in record.validation]
+    threshold, alarms, area_mm2 = bundle.manifest.threshold, 0, 0.0
+    for own in predict(pipeline, tissue):
+        alarms += int(np.sum(own.cells.probabilities >= threshold))
+        area_mm2 += own.condition.tissue_mm2
+    outcomes = assess(predict(pipeline, fields), bundle.manifest).outcomes
+    return measure_errors(ErrorRates(false_per_mm2=(alarms + 1) / area_mm2), outcomes, threshold)
+
+
 def list_public_cases(manifest: Manifest) -> list[str]:
     """Returns the cases under the names that users may have them by. Others could only clash."""
     cases = [case for case in manifest.origin.cases if re.match("MIDOG21-|TCGA-|atlas-", case)]
@@ -85,11 +102,14 @@ def main() -> None:
         "positive": ["mitosis"],
         "inference.candidate_logit": choose_candidate_logit(bundle, fields),
         "ensemble": {"network_weights": NETWORK_WEIGHTS, "intercept": 0},
+        "inference.quality": QualityLimits().model_dump(),
         "familiarity.features": FEATURES_LIMIT,
         "origin.cases": list_public_cases(bundle.manifest),
     }
     bundle = change(bundle, plain)
     bundle = change(bundle, calibrate(bundle, fields))
+    errors = measure_error_rates(bundle, fields, Run(args.run))
+    bundle = change(bundle, {"errors": errors.model_dump()})
     print(write_bundle(args.out, bundle.manifest, bundle.contents).manifest.model_id)
 
 
