@@ -198,9 +198,8 @@ def detect(
     results = Results(folder)
     batch = Batch[Detections]()
     tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
-    settings = hotspot_mm2, pipeline.model_id
     try:
-        if work := _find_unfinished(tasks, settings, results, batch):
+        if work := _find_unfinished(tasks, (hotspot_mm2, pipeline.model_id), results, batch):
             several_slides = sum(item.is_large for item in work) > 1
             with Workers(address, device=device, all_gpus=several_slides) as workers:
                 workers.check([item.task.path for item in work] + list(rois.values()))

@@ -52,7 +52,7 @@ class Comparison(BaseModel, frozen=True):
 def compare_assessments(first: Assessment, second: Assessment) -> Comparison:
     """Compares two models on the same images, each at its own threshold."""
     units = list_units(first.outcomes)[1]
-    evaluations = [own.evaluation.model_copy(update={"detections": []}) for own in (first, second)]
+    evaluations = [own.evaluation.without_cells() for own in (first, second)]
     thresholds = [own.threshold for own in evaluations]
     before = draw_figures(first.outcomes, thresholds[0], units, ranked=True)
     after = draw_figures(second.outcomes, thresholds[1], units, ranked=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
@@ -119,6 +119,10 @@ class Evaluation(Scores, frozen=True):
     notes: list[str]
     report: str | None = None
 
+    def without_cells(self) -> Self:
+        """Returns it without the rows of single cells, which can make up most of its size."""
+        return self.model_copy(update={"detections": []})
+
     @property
     def headlines(self) -> tuple[str, ...]:
         """The figures to show, the main one first."""
@@ -173,8 +177,8 @@ def compute_figures(
     """Returns the fields of `Scores`. Images of one unit are resampled together."""
     drawn = draw_figures(outcomes, threshold, units, ranked)
     tp, fn, fp, tn = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
-    totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp}
-    totals["tn"] = tn if isinstance(outcomes[0].sample, Patch) else None
+    patches = isinstance(outcomes[0].sample, Patch)
+    totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
     figures = {name: float(values[0]) for name, values in drawn.items()}
     return {**totals, **figures, "intervals": find_intervals(drawn)}
 

@@ -73,7 +73,7 @@ def find_hotspot(points_um: np.ndarray, thumbnail: Thumbnail, tissue_mm2: float)
     # A window around glass could take a long sliver from the edge of the tissue.
     around = areas.over(centres_px - step_px, centres_px + step_px)
     centres_px = centres_px[around >= around.max() / 4]
-    binned = np.histogram2d(*points_px.T[::-1], (height, width), [(0, height), (0, width)])[0]
+    binned = np.histogramdd(points_px[:, ::-1], (height, width), [(0, height), (0, width)])[0]
     lows_px, highs_px = grow(centres_px, 12)
     # Of equally full windows, the most compact is the one that a pathologist would take.
     order = np.lexsort(
@@ -112,7 +112,7 @@ def is_inside(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarr
 
 def _trace(thumbnail: Thumbnail, corners_um: np.ndarray, points_um: np.ndarray) -> list[np.ndarray]:
     """Outlines the tissue in a window, with every point that the window holds."""
-    xs_um, ys_um = np.linspace(*corners_um, OUTLINE_PX).T
+    xs_um, ys_um = np.linspace(corners_um[0], corners_um[1], OUTLINE_PX).T
     step_um = np.diff(corners_um, axis=0)[0] / (OUTLINE_PX - 1)
     last = np.array(thumbnail.tissue.shape[::-1]) - 1
     columns, rows = thumbnail.in_pixels(np.c_[xs_um, ys_um]).astype(int).clip(0, last).T

@@ -176,9 +176,9 @@ def map_quality(
     sharpness = _enlarge(_measure_sharpness(energies, stained, cells), tissue.shape)
     floor = cv2.erode(cv2.blur(density, (3, 3)), np.ones((FOLD_PX, FOLD_PX), np.uint8))
     thickness = cv2.medianBlur(_shrink(floor, tissue.shape), 5)
-    conditions = ink, stained & (thickness > limits.most_thickness)
-    conditions += (stained & (sharpness < limits.least_sharpness),)  # type: ignore[assignment]
-    faults = np.select(conditions, (Fault.INK, Fault.FOLD, Fault.BLUR)).astype(np.uint8)
+    folded = stained & (thickness > limits.most_thickness)
+    blurred = stained & (sharpness < limits.least_sharpness)
+    faults = np.select((ink, folded, blurred), (Fault.INK, Fault.FOLD, Fault.BLUR)).astype(np.uint8)
     return QualityMap(faults, sharpness, thickness)
 
 

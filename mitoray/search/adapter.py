@@ -52,6 +52,10 @@ def scalarise(losses: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return values
 
 
+def _as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
 STEP = "training_iteration"
 SIGNS = {"min": 1, "max": -1, "obs": 0}
 Value = float | Sequence[float] | None
@@ -126,11 +130,11 @@ class SwarmSearch(Searcher):
 
     def _read_losses(self, value: Value | list[Any]) -> np.ndarray:
         """Returns a loss for each objective, of which a missing one is NaN."""
-        signs = np.array([SIGNS[mode] for mode in np.ravel(self._mode)])
+        signs = np.array([SIGNS[mode] for mode in _as_list(self._mode)])
         return np.asarray(np.array(value, float) * signs)[signs != 0]
 
     def _read_result(self, result: Config) -> np.ndarray:
-        return self._read_losses([result.get(name) for name in np.ravel(self._metric)])
+        return self._read_losses([result.get(name) for name in _as_list(self._metric)])
 
     def _record(self, asked: Move | np.ndarray, losses: np.ndarray) -> None:
         self._tried.append((asked.point if isinstance(asked, Move) else asked, losses))

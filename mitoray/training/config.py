@@ -70,10 +70,10 @@ class SearchSettings(Settings):
         unusual = self.model_dump(include={"agents", "chaotic_map"}, exclude_defaults=True)
         return " ".join([self.name, *(f"{key}={value}" for key, value in unusual.items())])
 
-    def options(self) -> dict[str, int | str]:
+    def options(self) -> dict[str, Any]:
         """Returns the arguments of this search's swarm."""
         chaotic = issubclass(SWARMS[self.name], PaperCBOA)
-        extra: dict[str, int | str] = {"chaotic_map": self.chaotic_map} if chaotic else {}
+        extra = {"chaotic_map": self.chaotic_map} if chaotic else {}
         return {"agents": self.agents, "budget": self.trials, **extra}
 
 

@@ -178,8 +178,7 @@ def _install(context: Context, bundle: Bundle, command: history.Command) -> None
     run, record = context.run, context.record
     try:
         assessment = _assess_held_out(context, bundle)
-        # The record is read by every command, so it does without the rows of single cells.
-        record.quality = assessment and assessment.evaluation.model_copy(update={"detections": []})
+        record.quality = assessment.evaluation.without_cells() if assessment else None
     except ImageGoneError:  # `tune` goes on without the images
         log.warning(
             "The held-out images have moved or changed, and are unscored. Run 'mitoray evaluate'."
