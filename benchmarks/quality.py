@@ -16,6 +16,7 @@ from harness import Row, arguments, midesec, print_table, remembered
 from matplotlib.figure import Figure
 
 import mitoray
+from mitoray.api.detection import list_inputs
 from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample
 from mitoray.device import map_in_threads
@@ -24,8 +25,17 @@ from mitoray.inference import scanning
 from mitoray.inference.bundle import Bundle
 from mitoray.inference.pipeline import Pipeline
 from mitoray.io.images import Image, Raster
+from mitoray.io.reading import open_raster
 
 INKS = {"Red": (205, 35, 50), "Blue": (30, 60, 170), "Green": (25, 120, 80), "Black": (35, 30, 40)}
+
+
+def read_images(folder: Path) -> list[Image]:
+    images = []
+    for path, mpp in list_inputs(folder, None).items():
+        with open_raster(path, mpp) as raster:
+            images.append(raster.region(raster.bounds_um, raster.mpp)[0])
+    return images
 
 
 def lay_out(images: Sequence[Image], columns: int, glass_um: float = 0) -> Image:
@@ -146,7 +156,7 @@ def main() -> None:
 
 
 def report_damaged(model: Pipeline, data: Path, validation: Path, work: Path) -> None:
-    images = [sample.read() for sample in read_folders(data / "midesec", None).samples[:48]]
+    images = read_images(data / "midesec")[:48]
     fields = read_folders(validation, None).samples
 
     def try_slide(name: str, make: Callable[..., Image], *arguments: object) -> Row:
@@ -184,7 +194,7 @@ def report_damaged(model: Pipeline, data: Path, validation: Path, work: Path) ->
 
 def report_undamaged(model: Pipeline, data: Path, work: Path) -> None:
     def lay_out_folder(folder: Path) -> Image:
-        images = [sample.read() for sample in read_folders(folder, None).samples]
+        images = read_images(folder)
         return lay_out(images, math.ceil(len(images) ** 0.5))
 
     rows = []

@@ -31,8 +31,8 @@ from mitoray.training.run import Run
 SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
 NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
 CANDIDATE_RECALL = 0.95
-FEATURES_LIMIT = 0.5
-"""Just above every validation field. The usual limit suits one lab's narrower reference."""
+FEATURES_LIMIT = 0.7
+"""Well above every validation field, since an unfamiliar image gets no score."""
 
 
 def change(bundle: Bundle, values: dict) -> Bundle:

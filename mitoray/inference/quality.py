@@ -72,10 +72,10 @@ class QualityLimits(BaseModel, frozen=True):
     """What a model can judge. The defaults were measured with `pretrained`."""
 
     least_sharpness: float = -0.8
-    most_thickness: float = 0.75
-    full_darkness: float = 0.85  # paler staining is strengthened up to this,
-    least_darkness: float = 0.2  # unless it is paler than this
-    coarsest_mpp: float = 0.8
+    most_thickness: float = 0.4
+    full_darkness: float = 1.0  # paler staining is strengthened up to this,
+    least_darkness: float = 0.35  # unless it is paler than this
+    coarsest_mpp: float = 0.56
     least_coarseness: float = -1.2
     most_pixel_detail: float = -0.77
     most_enlargement: float = 0.4
@@ -223,7 +223,9 @@ def _measure_energies(density: np.ndarray, levels: int) -> list[np.ndarray]:
     energies = []
     for _ in range(levels):
         energies.append(np.square(cv2.Laplacian(density, -1)))
-        density = _shrink(density, np.maximum(1, np.array(density.shape) // 2).tolist())
+        height, width = np.maximum(1, np.array(density.shape) // 2).tolist()
+        # An odd row would make the halving inexact, which blurs.
+        density = _shrink(density[: 2 * height, : 2 * width], (height, width))
     return energies
 
 
