@@ -34,7 +34,7 @@ def test_a_run_learns_and_its_stored_figure_is_what_evaluate_gives(own_run, unse
     assert [trial.searcher for trial in journal(own_run).trials].count("ahba") == 7
     assert (status.trials, status.failed_trials) == (8, 0)
     assert evaluation.f1 > 0.8
-    assert evaluation.model_copy(update={"report": None}) == status.quality
+    assert evaluation.without_cells().model_copy(update={"report": None}) == status.quality
 
 
 def test_a_report_replaces_only_a_report(run, unseen, tmp_path):
