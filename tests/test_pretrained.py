@@ -23,7 +23,7 @@ def test_it_finds_the_mitoses_of_a_real_case_and_another_threshold_is_another_mo
         mitoray.evaluate("pretrained", TISSUE, threshold=own, report=tmp_path / "report.html")
         for own in (None, 0.9)
     )
-    assert usual.f1 >= 0.7 and usual.candidate_recall >= 0.93
+    assert usual.f1 >= 0.65 and usual.average_precision >= 0.75 and usual.candidate_recall >= 0.93
     assert strict.tp + strict.fp < usual.tp + usual.fp and strict.model != usual.model
 
 

@@ -28,7 +28,9 @@ def test_a_run_in_storage_is_the_run_on_disk(bucket, patches, unseen_patches, tm
     remote = mitoray.train(
         upload(data, f"{bucket}/a/data"), test=test, out=f"{bucket}/a/run", **options
     )
-    assert (remote.model, remote.quality) == (local.model, local.quality)
+    unplaced = {"by_image": {"__all__": {"image"}}}
+    assert remote.model == local.model
+    assert remote.quality.model_dump(exclude=unplaced) == local.quality.model_dump(exclude=unplaced)
     assert str(remote.report) == f"{bucket}/a/run/report.html"
     assert json.loads(cli("status", f"{bucket}/a/run", "--json").stdout)["run"] == f"{bucket}/a/run"
     evaluation = mitoray.evaluate(f"{bucket}/a/run", test)
