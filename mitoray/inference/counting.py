@@ -160,10 +160,16 @@ def _count_marks(
 def _list_deciding(scan: Scan, window: Window, threshold: float) -> list[Point]:
     """Returns the hotspot's doubtful cells that lie nearest to the threshold, on either side."""
     cells = scan.cells[is_inside(scan.cells.points_um, *window.corners_um)]
+    return list_points(
+        cells[rank_doubtful(cells.probabilities, threshold)[:MOST_DECIDING]], scan.mpp
+    )
+
+
+def rank_doubtful(probabilities: np.ndarray, threshold: float) -> np.ndarray:
+    """Returns the indices of the doubtful cells, the nearest to the threshold first."""
     lowest = min(DOUBTFUL[0], threshold)
-    cells = cells[(cells.probabilities >= lowest) & (cells.probabilities < DOUBTFUL[1])]
-    nearest = np.argsort(np.abs(cells.probabilities - threshold), kind="stable")[:MOST_DECIDING]
-    return list_points(cells[nearest], scan.mpp)
+    doubtful = np.flatnonzero((probabilities >= lowest) & (probabilities < DOUBTFUL[1]))
+    return doubtful[np.argsort(np.abs(probabilities[doubtful] - threshold), kind="stable")]
 
 
 def _explain_range(lowest: int, window_mm2: float, deciding: int) -> str:

@@ -10,7 +10,7 @@ from PIL import Image as Pillow
 from PIL import ImageDraw, ImageFont
 
 from mitoray.geometry import as_points
-from mitoray.inference.counting import DOUBTFUL
+from mitoray.inference.counting import rank_doubtful
 from mitoray.inference.results import Detections, Point
 from mitoray.inference.scanning import Thumbnail
 from mitoray.io.images import Raster
@@ -79,10 +79,9 @@ def _choose_cells(result: Detections, rejected: Sequence[Point]) -> dict[str, Se
         right, bottom = spot.x + spot.width, spot.y + spot.height
         cells = [cell for cell in cells if spot.x <= cell.x <= right and spot.y <= cell.y <= bottom]
         where = " in the hotspot"
-    lowest = min(DOUBTFUL[0], result.threshold)
-    doubtful = [cell for cell in cells if lowest <= cell.probability < DOUBTFUL[1]]
-    doubtful.sort(key=lambda cell: abs(cell.probability - result.threshold))
-    doubtful = sorted(doubtful[: COLUMNS * ROWS], key=lambda cell: -cell.probability)
+    ranked = rank_doubtful(np.array([cell.probability for cell in cells]), result.threshold)
+    doubtful = [cells[index] for index in ranked[: COLUMNS * ROWS]]
+    doubtful.sort(key=lambda cell: -cell.probability)
     counted = [cell for cell in cells if cell.probability >= result.threshold]
     sure = [cell for cell in counted if cell not in doubtful][: COLUMNS * ROWS]
     shelves: dict[str, Sequence[Point]] = {f"The surest of {len(counted)}{where}": sure}

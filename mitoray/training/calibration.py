@@ -18,7 +18,7 @@ from mitoray.evaluation.metrics import (
     label_candidates,
     match_outcome,
 )
-from mitoray.evaluation.scores import Scores, compute_pooled_figures
+from mitoray.evaluation.scores import Scores, compute_figures, list_units
 from mitoray.inference.bundle import Bundle, InferenceSettings, Member, name_file
 from mitoray.inference.candidates import Cells
 from mitoray.inference.extractor import find_accepted
@@ -71,7 +71,8 @@ class LabImages:
         return outcomes
 
     def score(self, outcomes: Sequence[Outcome]) -> Scores:
-        return Scores.model_validate(compute_pooled_figures(outcomes, 0))
+        units = list_units(outcomes)[1]
+        return Scores.model_validate(compute_figures(outcomes, 0, units, ranked=False))
 
 
 def weigh_option(scores: Scores, measure: str) -> float:
