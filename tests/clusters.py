@@ -56,7 +56,7 @@ class Cluster(ExitStack):
 
     def __init__(self, home):
         super().__init__()
-        self.home, self.signed_sqrt = home, []
+        self.home, self.roots = home, []
         self.dashboard_port = free_port()
         self.dashboard = f"127.0.0.1:{self.dashboard_port}"
         self.callback(lambda: end(self.processes()))
@@ -64,13 +64,11 @@ class Cluster(ExitStack):
     def start(self, command, variables, **options):
         own = {"HOME": self.home, "RAY_TMPDIR": self.home}
         process = psutil.Popen(command, env=os.environ | own | variables, cwd=self.home, **options)
-        self.signed_sqrt.append(process)
+        self.roots.append(process)
         return process
 
     def processes(self):
-        return [
-            member for root in self.signed_sqrt for member in (root, *root.children(recursive=True))
-        ]
+        return [member for root in self.roots for member in (root, *root.children(recursive=True))]
 
     def actors(self):
         from ray.util.state import list_actors
