@@ -47,9 +47,9 @@ def utilisation(count: int, folder: Path) -> Row:
 
         space = make_space("xgboost", FeatureLayout((2, 3)))
         searcher = JournalledSearcher(
-            Journal(folder), "xgboost", UNTUNED, space, SearchSettings(), 0
+            Journal(folder), "xgboost", UNTUNED, space, SearchSettings(), 0, trials
         )
-        run_tuner(Sleeper(folder.absolute() / "log"), searcher, trials, placement)
+        run_tuner(Sleeper(folder.absolute() / "log"), searcher, placement)
     pids, starts, ends = np.loadtxt(folder / "log").T
     first, last = max(starts[pids == pid].min() for pid in set(pids)), starts.max()
     busy = (np.clip(ends, first, last) - np.clip(starts, first, last)).sum()

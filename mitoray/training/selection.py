@@ -288,8 +288,8 @@ class ModelSelection:
         space = make_space(kind, self.table.layout, self.search.fixed)
         untuned = self._list_untuned(kind)
         seed = self.table.seed
-        searcher = JournalledSearcher(self.journal, kind, untuned, space, self.search, seed)
-        run_tuner(Objective(self.table, self.workers.device), searcher, count, placement)
+        searcher = JournalledSearcher(self.journal, kind, untuned, space, self.search, seed, count)
+        run_tuner(Objective(self.table, self.workers.device), searcher, placement)
 
     def _cross_validate(self, kind: MemberKind, parameters: Parameters) -> TrialResult:
         objective = Objective(self.table, self.workers.device)

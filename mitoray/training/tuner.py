@@ -1,8 +1,11 @@
 """Runs trials in a Ray Tuner, on workers that stay alive between them."""
 
+import logging
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from ray import tune
@@ -25,10 +28,21 @@ from mitoray.training.config import SWARMS, SearchSettings
 from mitoray.training.trials import Journal, Objective, TrialResult
 
 
-class JournalledSearcher(Searcher):
-    """Stands between Tune and a swarm: replays the journal, and writes each new trial to it.
+@dataclass
+class _Proposal:
+    """A trial that is not yet in the journal. `name` is what the swarm knows it by."""
 
-    The untuned trial comes first if the journal lacks it, and is never pruned.
+    name: str
+    label: str
+    parameters: Parameters
+    deaths: int = 0
+
+
+class JournalledSearcher(Searcher):
+    """Stands between Tune and a swarm: replays the journal, and writes `count` new trials to it.
+
+    The untuned trial comes first if the journal lacks it, and is never pruned. A trial whose worker
+    dies is proposed again. Tune's own retries miss a worker that dies while it takes a trial over.
     """
 
     def __init__(
@@ -39,11 +53,14 @@ class JournalledSearcher(Searcher):
         space: dict[str, Axis],
         search: SearchSettings,
         seed: int,
+        count: int,
     ) -> None:
         super().__init__(metric="score", mode="max")
         self.journal, self.kind, self.untuned, self.search = journal, kind, untuned, search
         self.pruner = Pruner()
-        self.in_flight: dict[str, tuple[str, Parameters]] = {}
+        self.due = count
+        self.in_flight: dict[str, _Proposal] = {}
+        self.orphans: list[_Proposal] = []
         self.advance: Callable[[], object] = lambda: None
         self.fault: Exception | None = None
         self.best = max((own.score or 0 for own in journal.list_finished(kind)), default=0)
@@ -76,26 +93,44 @@ class JournalledSearcher(Searcher):
                 trial.parameters, means[-1] if means else 0, not means, trial.score is None, means
             )
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
-        parameters = self.untuned | self.swarm.suggest(trial_id)
-        label, self.untuned_due = UNTUNED if self.untuned_due else self.search.label, False
-        self.in_flight[trial_id] = label, parameters
-        stoppable = self.search.stop_early and label != UNTUNED
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        if not self.orphans and not self.due:
+            return None if self.in_flight else Searcher.FINISHED
+        proposal = self.orphans.pop(0) if self.orphans else self._propose(trial_id)
+        self.in_flight[trial_id] = proposal
+        stoppable = self.search.stop_early and proposal.label != UNTUNED
         prune_below = self.pruner.prune_below() if stoppable else []
-        return {"kind": self.kind, "parameters": parameters, "prune_below": prune_below}
+        return {"kind": self.kind, "parameters": proposal.parameters, "prune_below": prune_below}
+
+    def _propose(self, name: str) -> _Proposal:
+        self.due -= 1
+        label, self.untuned_due = UNTUNED if self.untuned_due else self.search.label, False
+        return _Proposal(name, label, self.untuned | self.swarm.suggest(name))
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        end = "its worker died" if error or not result else result["end"]
-        if isinstance(end, Exception):
-            self.fault = end
-            return
+        proposal = self.in_flight.pop(trial_id)
         try:
-            trial = self.journal.add(self.kind, *self.in_flight.pop(trial_id), end)
+            if result and not error:
+                self._record(proposal, result["end"])
+            else:
+                self._count_death(proposal)
         except Exception as fault:  # Tune would bury it in an error of its own
             self.fault = fault
-            return
+
+    def _count_death(self, proposal: _Proposal) -> None:
+        proposal.deaths += 1
+        if proposal.deaths < ATTEMPTS:
+            log.warning("A worker died. Its trial runs again.")
+            self.orphans.append(proposal)
+        else:
+            self._record(proposal, "its worker died")
+
+    def _record(self, proposal: _Proposal, end: TrialResult | str | Exception) -> None:
+        if isinstance(end, Exception):
+            raise end
+        trial = self.journal.add(self.kind, proposal.label, proposal.parameters, end)
         if trial.score is not None and trial.score > self.best:
             self.best = trial.score
             log.info(f"Trial {trial.number} is the best {self.kind} so far: {trial.score:.4f}.")
@@ -103,8 +138,8 @@ class JournalledSearcher(Searcher):
         means = enumerate(running_means(trial.fold_scores), start=1)
         steps = [{"score": mean, STEP: step} for step, mean in means]
         for step in steps[:-1]:
-            self.swarm.on_trial_result(trial_id, step)
-        self.swarm.on_trial_complete(trial_id, steps[-1] if steps else None)
+            self.swarm.on_trial_result(proposal.name, step)
+        self.swarm.on_trial_complete(proposal.name, steps[-1] if steps else None)
         self.advance()
 
     def save(self, checkpoint_path: str) -> None:
@@ -147,7 +182,7 @@ class TrialWorker(tune.Trainable):
             return self.objective.run_trial(*trial)
         except DeviceError as error:
             return error
-        except Exception as error:  # a retry would fail alike; Tune retries only a dead worker
+        except Exception as error:  # a retry would fail alike
             if self.objective.device == "cuda" and find_gpu_fault():
                 raise  # this process has lost its GPU for good, so Tune must replace it
             return f"{type(error).__name__}: {error}"
@@ -188,15 +223,30 @@ class _Watch(tune.Callback):
         return {}
 
 
-def run_tuner(
-    objective: Objective, searcher: JournalledSearcher, count: int, placement: Placement
-) -> None:
-    """Adds `count` trials to the searcher's journal. Ray must be running."""
+@contextmanager
+def _hide_incomplete_trials() -> Iterator[None]:
+    """Keeps Tune from listing as lost the trials that the searcher has run again."""
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Trials did not complete")
+
+    logger = logging.getLogger("ray.tune.tune")
+    logger.addFilter(is_true)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_true)
+
+
+def run_tuner(objective: Objective, searcher: JournalledSearcher, placement: Placement) -> None:
+    """Runs the searcher's trials. Ray must be running."""
+    title = f"Tuning {searcher.kind} with {searcher.search.name}"
     trainable = tune.with_parameters(TrialWorker, objective=objective, placement=placement)
     with (
         tempfile.TemporaryDirectory(prefix="mitoray-tune-") as storage,
         set_environment(TUNE_ENVIRONMENT),
-        show_progress(f"Tuning {searcher.kind} with {searcher.search.name}", count) as progress,
+        show_progress(title, searcher.due) as progress,
+        _hide_incomplete_trials(),
         defer_signals() as signals,
     ):
         searcher.advance = progress.update
@@ -205,7 +255,7 @@ def run_tuner(
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
                 scheduler=_NewestFirst(),
-                num_samples=count,
+                num_samples=-1,
                 max_concurrent_trials=placement.workers,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -215,6 +265,5 @@ def run_tuner(
                 verbose=0,
                 callbacks=[_Watch(searcher, signals, placement)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
             ),
         ).fit()

@@ -8,6 +8,7 @@ import pytest
 
 import mitoray
 from mitoray import MitorayError
+from mitoray.training import tuner
 from mitoray.training.run import Run
 from tests.helpers import QUICK, set_flags
 
@@ -90,3 +91,18 @@ def test_only_the_drafts_of_a_runs_own_stages_are_swept(own_run):
     left.touch(), at_work.touch()
     with Run(own_run).lock():
         assert (left.exists(), at_work.exists()) == (False, True)
+
+
+@pytest.mark.ray
+def test_a_trial_outlives_a_worker_that_dies_while_taking_it_over(own_run, tmp_path, monkeypatch):
+    class Mortal(tuner.TrialWorker):
+        def reset_config(self, new_config):
+            if not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            return True
+
+    monkeypatch.setattr(tuner, "TrialWorker", Mortal)
+    status = mitoray.tune(own_run, trials=6)
+    assert (tmp_path / "died").exists()
+    assert (status.trials, status.failed_trials) == (7, 0)

@@ -85,7 +85,8 @@ def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(table):
 def test_the_searcher_prunes_and_a_resumed_one_remembers_pruned_trials(table, tmp_path):
     def make_searcher():
         space = make_space("xgboost", table.layout)
-        return JournalledSearcher(Journal(tmp_path), "xgboost", UNTUNED, space, SearchSettings(), 0)
+        journal = Journal(tmp_path)
+        return JournalledSearcher(journal, "xgboost", UNTUNED, space, SearchSettings(), 0, 5)
 
     first, prune_below = make_searcher(), []
     for number, scores in enumerate([[0.8] * 3, [0.7] * 3, [0.9] * 3, [0.6] * 3, [0.1]]):
