@@ -25,6 +25,7 @@ from mitoray.inference.results import (
     Classification,
     Detections,
     Findings,
+    check_threshold,
     check_window,
     list_rejected,
 )
@@ -122,6 +123,7 @@ class _Job:
 
     pipeline: Pipeline
     hotspot_mm2: float
+    threshold: float | None
 
     def __call__(self, task: _Task) -> Findings | MitorayError:
         self.pipeline.open()
@@ -137,7 +139,7 @@ class _Job:
     def _search(self, task: _Task) -> Findings:
         with open_raster(task.path, task.mpp) as raster:
             scan = self.pipeline.scan(raster, task.roi, task.path.name)
-            result, basis = self.pipeline.count(scan, self.hotspot_mm2)
+            result, basis = self.pipeline.count(scan, self.hotspot_mm2, self.threshold)
             rejected = list_rejected(scan, result.threshold)
             overview = None
             if raster.pyramid.is_slide or result.hotspot or result.exclusions:
@@ -190,22 +192,24 @@ def detect(
     if folder.is_file():
         raise UsageError(f"{out}: is a file. Give --out a folder.")
     check_window(hotspot_mm2)
+    check_threshold(threshold)
     check_device_name(device)
     inputs = list_inputs(images, mpp)
     rois = _pair_regions(roi, list(inputs))
-    pipeline = Pipeline(open_model(model, atypical).with_threshold(threshold))
+    pipeline = Pipeline(open_model(model, atypical))
+    settings = hotspot_mm2, threshold, pipeline.model_id
     pipeline.extractor.require_segmenter()
     results = Results(folder)
     batch = Batch[Detections]()
     tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
     try:
-        if work := _find_unfinished(tasks, (hotspot_mm2, pipeline.model_id), results, batch):
+        if work := _find_unfinished(tasks, settings, results, batch):
             several_slides = sum(item.is_large for item in work) > 1
             with Workers(address, device=device, all_gpus=several_slides) as workers:
                 workers.check([item.task.path for item in work] + list(rois.values()))
                 workers.announce_device()
                 bundle = pipeline.bundle.in_memory() if workers.on_ray else pipeline.bundle
-                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2)
+                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2, threshold)
                 _search_all(workers, job, work, results, batch)
     except BaseException:
         with suppress(MitorayError):  # the first fault is the one to tell

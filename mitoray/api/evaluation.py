@@ -1,6 +1,7 @@
 """`evaluate` and `compare`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from mitoray.data.discovery import read_folders
@@ -22,6 +23,7 @@ from mitoray.inference.bundle import (
 )
 from mitoray.inference.head_models import find_model_of
 from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.results import check_threshold
 from mitoray.storage import (
     Paths,
     as_path,
@@ -113,7 +115,11 @@ def compare(
 
 def _open_for(data: Dataset, bundle: Bundle, threshold: float | None, device: str) -> Pipeline:
     """Opens the model, or that head of it, which answers the data's question."""
-    bundle = (find_model_of(bundle, data.positive) or bundle).with_threshold(threshold)
+    check_threshold(threshold)
+    bundle = find_model_of(bundle, data.positive) or bundle
+    if threshold is not None:
+        manifest = bundle.manifest.model_copy(update={"threshold": threshold})
+        bundle = replace(bundle, manifest=manifest)
     manifest = bundle.manifest
     check_comparable(data, manifest.positive, detects=manifest.networks.segmenter is not None)
     return Pipeline(bundle, device).open()

@@ -213,14 +213,6 @@ class Bundle:
     def from_values(cls, manifest: dict[str, Any], contents: Mapping[str, bytes]) -> "Bundle":
         return cls(Path(), Manifest.model_validate(manifest), contents)
 
-    def with_threshold(self, threshold: float | None) -> "Bundle":
-        """Returns the model with another threshold, if one is given, and so with another id."""
-        if threshold is None:
-            return self
-        if not 0 <= threshold <= 1:
-            raise UsageError(f"A threshold cannot be {threshold:g}. Give a probability, 0 to 1.")
-        return replace(self, manifest=self.manifest.model_copy(update={"threshold": threshold}))
-
     def in_memory(self) -> "Bundle":
         """Returns the bundle with all its files read, for a node that does not see its folder."""
         return replace(self, contents={name: self.read(name) for name in self.manifest.files})

@@ -23,6 +23,7 @@ from mitoray.inference.results import (
     Hotspot,
     Point,
     Ring,
+    check_threshold,
     check_window,
     count_atypical,
     list_detections,
@@ -83,23 +84,17 @@ def count_scan(
 ) -> tuple[Detections, Basis]:
     """Counts the cells from `threshold`, and scores the image if it can support that."""
     check_window(window_mm2)
+    check_threshold(threshold)
     condition, mpp = scan.condition, scan.mpp
     doubts, is_unfamiliar = check_image(condition, scan.stain, scan.cells, manifest)
     basis = Basis(scan.thumbnail, window_mm2, scan.notes, doubts)
     detections = list_detections(scan.cells[scan.cells.probabilities >= threshold], mpp, manifest)
     values, window = _count_marks(detections, condition.tissue_mm2, mpp, basis)
     if window and not doubts:
-        sizes = len(detections), condition.tissue_mm2, window.count, window_mm2
-        grade = infer_score(*sizes, manifest.errors)
-        values |= {"mitotic_score": grade.score, "score_range": (grade.lowest, grade.highest)}
-        if grade.lowest < grade.highest:
-            values["deciding"] = deciding = _list_deciding(scan, window, threshold)
-            values["notes"].append(_explain_range(grade.lowest, window_mm2, len(deciding)))
-        if grade.score != mitotic_score(window.count, window_mm2):
-            values["notes"].append(
-                f"The score is not that of the hotspot's {window.count} detections as they stand:"
-                f" it allows for the model's errors in {condition.tissue_mm2:.0f} mm² of tissue."
-            )
+        if threshold != manifest.threshold:  # the only one at which its errors are known
+            points_um = scan.cells.points_um[scan.cells.probabilities >= manifest.threshold]
+            window = find_hotspot(points_um, scan.thumbnail, window_mm2)
+        values |= _score_scan(scan, window, window_mm2, manifest, values["notes"])
     result = Detections(
         atypical_count=count_atypical(detections) if manifest.tells_atypical else None,
         tissue_mm2=round(condition.tissue_mm2, 5),
@@ -113,6 +108,26 @@ def count_scan(
         **values,
     )
     return result, basis
+
+
+def _score_scan(
+    scan: Scan, window: Window, window_mm2: float, manifest: Manifest, notes: list[str]
+) -> dict[str, Any]:
+    """Returns a result's fields for its score, from the hotspot at the model's own threshold."""
+    tissue_mm2, threshold = scan.condition.tissue_mm2, manifest.threshold
+    count = int(np.sum(scan.cells.probabilities >= threshold))
+    grade = infer_score(count, tissue_mm2, window.count, window_mm2, manifest.errors)
+    deciding, notes = [], notes.copy()
+    if grade.lowest < grade.highest:
+        deciding = _list_deciding(scan, window, threshold)
+        notes.append(_explain_range(grade.lowest, window_mm2, len(deciding)))
+    if grade.score != mitotic_score(window.count, window_mm2):
+        notes.append(
+            f"The score is not that of the hotspot's {window.count} detections from probability"
+            f" {threshold:.2f}: it allows for the model's errors in {tissue_mm2:.0f} mm² of tissue."
+        )
+    scores = {"mitotic_score": grade.score, "score_range": (grade.lowest, grade.highest)}
+    return scores | {"deciding": deciding, "notes": notes}
 
 
 def count_reviewed(marks: Sequence[Detection], earlier: Detections, basis: Basis) -> Detections:

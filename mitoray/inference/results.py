@@ -22,6 +22,11 @@ def check_window(hotspot_mm2: float) -> None:
         raise UsageError(f"A hotspot cannot have {hotspot_mm2:g} mm². Give 0.1 to 100; 2 is usual.")
 
 
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UsageError(f"A threshold cannot be {threshold:g}. Give a probability, 0 to 1.")
+
+
 Ring = list[tuple[float, float]]
 
 
