@@ -39,8 +39,9 @@ class Fault(IntEnum):
 class Survey(BaseModel, frozen=True):
     """What a few places tell of a whole image. A measure is None where they hold no tissue.
 
-    `darkness` is the optical density of its darkest nuclei. `coarseness` is the logarithm of the
-    contrast of structures of about 16 µm over those of 4 µm, so it rises with the size of nuclei.
+    `darkness` is the optical density of the darkest nuclei in a typical place. `coarseness` is the
+    logarithm of the contrast of structures of about 16 µm over those of 4 µm, so it rises with the
+    size of nuclei.
     `pixel_detail` compares a very fine scan's contrast at one pixel with that at two.
     """
 
@@ -112,7 +113,7 @@ class QualityLimits(BaseModel, frozen=True):
 
 def survey_windows(windows: Sequence[tuple[Image, np.ndarray]]) -> Survey:
     """Measures windows of an image, each with a coarser mask of what is stained."""
-    densities, contrasts, details, brightest = [], [], [], []
+    darkest, contrasts, details, brightest = [], [], [], []
     for image, stained in windows:
         pixels = image.at(1.0).pixels
         if min(pixels.shape[:2]) < 32:
@@ -120,18 +121,19 @@ def survey_windows(windows: Sequence[tuple[Image, np.ndarray]]) -> Survey:
         brightest.append(cv2.blur(pixels, (3, 3)).max(axis=(0, 1)))
         density = _measure_density(pixels)
         energies = [_shrink(own, stained.shape) for own in _measure_energies(density, 5)]
-        inner = _erode(stained & ~_has_ink_colour(_shrink(pixels, stained.shape)))
+        is_coloured, _ = _find_ink_colours(_shrink(pixels, stained.shape))
+        inner = _erode(stained & ~is_coloured)
         if inner.any():
-            densities.append(density[_enlarge(inner, density.shape)])
+            darkest.append(np.quantile(density[_enlarge(inner, density.shape)], 0.99))
             contrasts.append([own[inner].sum() for own in energies])
             details += _measure_pixel_detail(image, inner)
-    if not densities:
+    if not darkest:
         return Survey()
     glass = np.max(brightest, axis=0).clip(235)  # without any glass, it is taken for this
     totals = np.sum(contrasts, axis=0) + 1e-9
     return Survey(
         glass=glass.tolist(),
-        darkness=float(np.quantile(np.concatenate(densities), 0.99) - DENSITY[glass[0]]),
+        darkness=float(np.median(darkest) - DENSITY[glass[0]]),
         coarseness=float(np.log(totals[4] / totals[2]) / 2),
         pixel_detail=float(np.median(details)) if details else None,
     )
@@ -199,19 +201,21 @@ def _measure_sharpness(
 
 def _find_ink(picture: np.ndarray, energy: np.ndarray) -> np.ndarray:
     """Finds blobs in colours that H&E lacks. Red must be flat too, or it is blood."""
-    red, green, _ = cv2.split(cv2.LUT(picture, DENSITY))
-    is_coloured = _has_ink_colour(picture)
-    is_ink = is_coloured & ((red > green) | (energy < 0.05**2))
+    is_coloured, is_red = _find_ink_colours(picture)
+    is_ink = is_coloured & (~is_red | (energy < 0.05**2))
     blobs = cv2.morphologyEx(is_ink.view(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
     with_rims = cv2.dilate(blobs, None, iterations=3) & is_coloured
     return np.asarray(cv2.dilate(with_rims, None) > 0)
 
 
-def _has_ink_colour(picture: np.ndarray) -> np.ndarray:
+def _find_ink_colours(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the pixels of any ink's colour, and those of them that blood could have."""
     red, green, blue = cv2.split(cv2.LUT(picture, DENSITY))
     is_blue_or_green = (red > 0.5) & (red > 1.2 * green)
+    palest = np.minimum(red, blue)
+    is_black = (palest > 0.8) & (palest > 0.75 * green) & (palest < green)  # padding has no tinge
     is_red = (green > 0.5) & (red < 0.25 * green) & (blue > 0.65 * green)
-    return np.asarray(is_blue_or_green | is_red)
+    return is_blue_or_green | is_black | is_red, is_red
 
 
 def _measure_density(pixels: np.ndarray) -> np.ndarray:

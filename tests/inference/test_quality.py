@@ -44,6 +44,12 @@ def test_sound_tissue_keeps_its_area_and_its_score(sound):
     assert (sound.mitotic_score, sound.score_range, sound.notes) == (3, (3, 3), [])
 
 
+def test_another_threshold_moves_the_count_but_not_the_score(model, pixels, sound):
+    strict = model.detect(pixels, MPP, threshold=1, **WINDOW)
+    assert (strict.count, strict.hotspot.count) == (0, 0)
+    assert (strict.mitotic_score, strict.score_range) == (sound.mitotic_score, sound.score_range)
+
+
 @pytest.mark.parametrize(
     ("damage", "mpp", "cause"),
     [
@@ -73,7 +79,7 @@ def test_pale_staining_is_corrected(model, pixels, sound):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("colour", [(220, 30, 40), (235, 110, 120), (30, 60, 170)])
+@pytest.mark.parametrize("colour", [(220, 30, 40), (235, 110, 120), (30, 60, 170), (35, 28, 42)])
 def test_ink_on_the_glass_changes_neither_count_nor_area(model, pixels, colour):
     clean = np.pad(pixels[:1000], ((0, 0), (0, 1000), (0, 0)), constant_values=244)
     inked = cv2.circle(clean.copy(), (clean.shape[1] - 480, 500), 430, colour, -1)
