@@ -31,6 +31,9 @@ from mitoray.training.run import Run
 SHIPPED = Path(__file__).parents[1] / "mitoray" / PRETRAINED
 NETWORK_WEIGHTS = {"segmenter": 0.3, "backbone": 1.0}
 CANDIDATE_RECALL = 0.95
+MOST_ALARMS_PER_MM2 = 1.0
+"""Slides differ in their false alarms. At this mean, nine in ten should stay under 2 per mm²."""
+
 FEATURES_LIMIT = 0.7
 """Well above every validation field, since an unfamiliar image gets no score."""
 
@@ -72,16 +75,27 @@ def calibrate(bundle: Bundle, fields: Sequence[Sample]) -> dict:
     }
 
 
-def measure_error_rates(bundle: Bundle, fields: Sequence[Sample], run: Run) -> ErrorRates:
-    """Takes each detection in the run's held-out tissue for a false alarm, as most are."""
-    record, pipeline = run.record(), Pipeline(bundle)
+def scan_held_out_tissue(bundle: Bundle, run: Run) -> tuple[np.ndarray, float]:
+    """Returns the probabilities of its cells, the highest first, and its area in mm²."""
+    record = run.record()
     tissue = [sample for sample in record.training.tissue if sample in record.validation]
-    threshold, alarms, area_mm2 = bundle.manifest.threshold, 0, 0.0
-    for own in predict(pipeline, tissue):
-        alarms += int(np.sum(own.cells.probabilities >= threshold))
-        area_mm2 += own.condition.tissue_mm2
-    outcomes = assess(predict(pipeline, fields), bundle.manifest).outcomes
-    return measure_errors(ErrorRates(false_per_mm2=(alarms + 1) / area_mm2), outcomes, threshold)
+    found = list(predict(Pipeline(bundle), tissue))
+    probabilities = np.concatenate([own.cells.probabilities for own in found])
+    return np.sort(probabilities)[::-1], sum(own.condition.tissue_mm2 for own in found)
+
+
+def bound_false_alarms(bundle: Bundle, fields: Sequence[Sample], run: Run) -> dict:
+    """Returns the threshold, raised until plain tissue is quiet enough, and its error rates.
+
+    Each detection in the run's held-out tissue is taken for a false alarm, as most are.
+    """
+    ranked, area_mm2 = scan_held_out_tissue(bundle, run)
+    allowed = int(MOST_ALARMS_PER_MM2 * area_mm2)
+    threshold = max(bundle.manifest.threshold, float(ranked[allowed - 1 : allowed + 1].mean()))
+    rates = ErrorRates(false_per_mm2=(np.sum(ranked >= threshold) + 1) / area_mm2)
+    outcomes = assess(predict(Pipeline(bundle), fields), bundle.manifest).outcomes
+    errors = measure_errors(rates, outcomes, threshold)
+    return {"threshold": threshold, "errors": errors.model_dump()}
 
 
 def list_public_cases(manifest: Manifest) -> list[str]:
@@ -108,8 +122,7 @@ def main() -> None:
     }
     bundle = change(bundle, plain)
     bundle = change(bundle, calibrate(bundle, fields))
-    errors = measure_error_rates(bundle, fields, Run(args.run))
-    bundle = change(bundle, {"errors": errors.model_dump()})
+    bundle = change(bundle, bound_false_alarms(bundle, fields, Run(args.run)))
     print(write_bundle(args.out, bundle.manifest, bundle.contents).manifest.model_id)
 
 
