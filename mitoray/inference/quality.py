@@ -19,6 +19,9 @@ FOCUS_CELL_UM = 32
 FOLD_PX = 13
 """At 1 µm per pixel. Crowded nuclei leave a bright gap in so wide a square; a fold does not."""
 
+DARKEST = 0.999
+"""About one nucleus of a surveyed window. A lower quantile would take sparse tissue for pale."""
+
 OVERSAMPLED_MPP = 0.18
 """In a finer scan, light leaves no detail at the scale of a pixel."""
 
@@ -74,8 +77,8 @@ class QualityLimits(BaseModel, frozen=True):
 
     least_sharpness: float = -0.8
     most_thickness: float = 0.4
-    full_darkness: float = 1.0  # paler staining is strengthened up to this,
-    least_darkness: float = 0.35  # unless it is paler than this
+    full_darkness: float = 1.15  # paler staining is strengthened up to this,
+    least_darkness: float = 0.55  # unless it is paler than this
     coarsest_mpp: float = 0.56
     least_coarseness: float = -1.2
     most_pixel_detail: float = -0.77
@@ -124,7 +127,7 @@ def survey_windows(windows: Sequence[tuple[Image, np.ndarray]]) -> Survey:
         is_coloured, _ = _find_ink_colours(_shrink(pixels, stained.shape))
         inner = _erode(stained & ~is_coloured)
         if inner.any():
-            darkest.append(np.quantile(density[_enlarge(inner, density.shape)], 0.99))
+            darkest.append(np.quantile(density[_enlarge(inner, density.shape)], DARKEST))
             contrasts.append([own[inner].sum() for own in energies])
             details += _measure_pixel_detail(image, inner)
     if not darkest:
