@@ -2,8 +2,9 @@ PYTHON ?= $(if $(shell command -v python3.14),python3.14,python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Two test processes share the cores, so idle threads must not spin. The hub's client overflows on
-# a timeout of years, which some environments set.
-PYTEST := OMP_WAIT_POLICY=PASSIVE HF_HUB_ETAG_TIMEOUT=600 $(BIN)/python -m pytest --numprocesses 2
+# a timeout of years, which some environments set. The tests' many processes share their bytecode.
+PYTEST := OMP_WAIT_POLICY=PASSIVE HF_HUB_ETAG_TIMEOUT=600 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: install demo test quick gpu-test lint
 

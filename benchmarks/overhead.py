@@ -26,6 +26,7 @@ class Sleeper:
 
     log: Path
     device: str = "cpu"
+    folds: int = 3
 
     def run_trial(self, kind: str, parameters: Parameters, prune_below: list[float]) -> TrialResult:
         started, rng = time.time(), np.random.default_rng()
@@ -43,13 +44,14 @@ def utilisation(count: int, folder: Path) -> Row:
     started, trials = time.time(), TRIALS_PER_WORKER * count
     with Workers(None, Resources(workers=count)) as workers:
         placement = workers.place(trials, count)
-        from mitoray.training.tuner import JournalledSearcher, run_tuner
+        from mitoray.training.journalled import JournalledSearcher, Request
+        from mitoray.training.tuner import run_tuner
 
-        space = make_space("xgboost", FeatureLayout((2, 3)))
-        searcher = JournalledSearcher(
-            Journal(folder), "xgboost", UNTUNED, space, SearchSettings(), 0, trials
-        )
-        run_tuner(Sleeper(folder.absolute() / "log"), searcher, placement)
+        search = SearchSettings()
+        space = make_space("xgboost", FeatureLayout((2, 3)), search)
+        request = Request("xgboost", UNTUNED, space, trials, search)
+        searcher = JournalledSearcher(Journal(folder), request)
+        run_tuner(Sleeper(folder.absolute() / "log"), searcher, placement, folder)
     pids, starts, ends = np.loadtxt(folder / "log").T
     first, last = max(starts[pids == pid].min() for pid in set(pids)), starts.max()
     busy = (np.clip(ends, first, last) - np.clip(starts, first, last)).sum()

@@ -17,8 +17,9 @@ from mitoray.classifiers.kinds import ClassifierSettings
 from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
+from mitoray.domains import Domain, list_extremes, make_tune_space
 from mitoray.storage import write_atomically
-from mitoray.training.config import PLAIN_ROWS, Config
+from mitoray.training.config import PLAIN_ROWS, Config, SearchSettings
 from mitoray.training.features import FeatureTable
 from mitoray.training.run import Run
 from mitoray.training.selection import ModelSelection, SearchStage
@@ -73,9 +74,7 @@ def stock(table: FeatureTable, out: Path, trials: int) -> None:
         from ray import tune
         from ray.tune.search.optuna import OptunaSearch
 
-        from mitoray.search.space import domain_of
-
-        space = {k: domain_of(axis) for k, axis in make_space("xgboost", table.layout).items()}
+        space = make_tune_space(make_space("xgboost", table.layout, SearchSettings()))
         first = [{name: UNTUNED[name] for name in space}]
         search = OptunaSearch(sampler=TPESampler(seed=table.seed), points_to_evaluate=first)
         tune.Tuner(
@@ -88,17 +87,29 @@ def stock(table: FeatureTable, out: Path, trials: int) -> None:
         ).fit()
 
 
+def suggest(trial: Any, name: str, domain: Domain) -> Any:
+    """Draws from a domain with Optuna alone, which must not pay for importing Ray."""
+    (word,), extremes = domain, list_extremes(domain)
+    if word == "choice":
+        return trial.suggest_categorical(name, extremes)
+    draw = trial.suggest_int if word.endswith("int") else trial.suggest_float
+    return draw(name, *extremes, log="log" in word)
+
+
 def in_process(table: FeatureTable, out: Path, trials: int) -> None:
     """Optuna's default sampler and pruner on our objective, with a thread for each core."""
     import optuna
-    from contenders import suggested
 
-    space, threads, own = make_space("xgboost", table.layout), cpu_count(), threading.local()
+    space = make_space("xgboost", table.layout, SearchSettings())
+    threads, own = cpu_count(), threading.local()
     reserve_cpus(1)
 
     def score(trial: optuna.Trial) -> float:
         objective = vars(own).setdefault("objective", Objective(table))
-        parameters, scores = UNTUNED | suggested(trial, space), []
+        parameters, scores = (
+            UNTUNED | {name: suggest(trial, name, space[name]) for name in space},
+            [],
+        )
         logits = np.zeros(len(table.labels), np.float32)
         for fold in range(len(table.folds)):
             scores.append(objective.score_fold("xgboost", parameters, fold, logits))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mitoray.api.calibration import calibrate as calibrate
+    from mitoray.api.cross_validation import crossval as crossval
     from mitoray.api.demo import demo as demo
     from mitoray.api.detection import classify as classify
     from mitoray.api.detection import detect as detect
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from mitoray.api.runs import models as models
     from mitoray.api.runs import rollback as rollback
     from mitoray.api.runs import status as status
+    from mitoray.api.runs import stop as stop
     from mitoray.api.runs import train as train
     from mitoray.api.runs import trials as trials
     from mitoray.api.runs import tune as tune
@@ -32,6 +34,7 @@ _HOMES = {
     "calibrate": "api.calibration",
     "classify": "api.detection",
     "compare": "api.evaluation",
+    "crossval": "api.cross_validation",
     "demo": "api.demo",
     "detect": "api.detection",
     "download": "api.downloading",
@@ -45,6 +48,7 @@ _HOMES = {
     "serve": "api.serving",
     "service": "api.serving",
     "status": "api.runs",
+    "stop": "api.runs",
     "train": "api.runs",
     "trials": "api.runs",
     "tune": "api.runs",

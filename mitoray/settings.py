@@ -52,7 +52,8 @@ def validate[S: Settings](kind: type[S], values: dict[str, Any], source: object)
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] != "extra_forbidden":
         cause = fault["msg"].removeprefix("Value error, ")
-        subject = f"'{key}' cannot be {fault['input']!r}: " if key else ""
+        given = "" if isinstance(fault["input"], dict) else f" cannot be {fault['input']!r}"
+        subject = f"'{key}'{given}: " if key else ""
         raise UsageError(f"{source}: {subject}{cause}. Correct the setting.")
     known = _keys_at(kind, fault["loc"][:-1])
     close = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1)

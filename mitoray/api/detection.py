@@ -207,6 +207,7 @@ def detect(
             several_slides = sum(item.is_large for item in work) > 1
             with Workers(address, device=device, all_gpus=several_slides) as workers:
                 workers.check([item.task.path for item in work] + list(rois.values()))
+                workers.take_turn()
                 workers.announce_device()
                 bundle = pipeline.bundle.in_memory() if workers.on_ray else pipeline.bundle
                 job = _Job(Pipeline(bundle, workers.device), hotspot_mm2, threshold)

@@ -1,14 +1,15 @@
 """The kinds of classifier: their parameters and search ranges, and how to fit and load each."""
 
+import inspect
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field, PositiveFloat, model_validator
 
 from mitoray.classifiers.linear import LinearLearner, load_dbn_scorer, load_linear_scorer
+from mitoray.domains import CACHED, Space
 from mitoray.numerics import History
-from mitoray.search.swarm import Axis
 from mitoray.settings import Settings
 
 Kind = Literal["xgboost", "dbn"]
@@ -18,7 +19,22 @@ SHARDS = 6
 """Trees are fitted several times faster with a `colsample_bytree` of at most 1 / SHARDS."""
 
 
+NOT_BOOSTING = {
+    *("objective", "base_score", "device", "n_jobs", "random_state", "n_estimators", "verbosity"),
+    *("callbacks", "early_stopping_rounds", "eval_metric", "importance_type", "missing"),
+    *("enable_categorical", "feature_types", "feature_weights", "validate_parameters"),
+}
+"""XGBoost's parameters that mitoray sets itself, or that only its scikit-learn wrapper has."""
+
+DART = {"rate_drop", "skip_drop", "one_drop", "sample_type", "normalize_type"}
+
+
 class XGBoostParameters(Settings):
+    """These, and any other of XGBoost's booster parameters."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: Parameters = Field(init=False)
+
     trees: int = Field(120, ge=1)
     max_depth: int = Field(3, ge=1)
     learning_rate: float = Field(0.1, gt=0)
@@ -26,6 +42,17 @@ class XGBoostParameters(Settings):
     colsample_bytree: float = Field(0.15, gt=0, le=1)
     min_child_weight: float = Field(3.0, ge=0)
     reg_lambda: float = Field(5.0, ge=0)
+
+    @model_validator(mode="after")
+    def _check_others(self) -> Self:
+        if self.model_extra:
+            from xgboost import XGBModel
+
+            known = {*inspect.signature(XGBModel).parameters, *type(self).model_fields, *DART}
+            known -= {"kwargs", *NOT_BOOSTING}
+            if unknown := sorted(self.model_extra.keys() - known):
+                raise ValueError(f"'{unknown[0]}' is not one of {', '.join(sorted(known))}")
+        return self
 
 
 class DBNParameters(Settings):
@@ -41,29 +68,36 @@ class DBNParameters(Settings):
     weight_decay: float = Field(0.05, ge=0)
 
 
-SPACES: dict[Kind, dict[str, Axis]] = {
+SPACES: dict[Kind, Space] = {
     "xgboost": {
-        "trees": Axis.integers(50, 250, log=True),
-        "max_depth": Axis.integers(1, 6),
-        "learning_rate": Axis(0.02, 0.3, log=True),
-        "subsample": Axis(0.3, 0.9),
-        "colsample_bytree": Axis(0.02, 0.16, log=True),
-        "min_child_weight": Axis(0.5, 20.0, log=True),
-        "reg_lambda": Axis(0.5, 100.0, log=True),
+        "trees": {"lograndint": [50, 251]},
+        "max_depth": {"randint": [1, 7]},
+        "learning_rate": {"loguniform": [0.02, 0.3]},
+        "subsample": {"uniform": [0.3, 0.9]},
+        "colsample_bytree": {"loguniform": [0.02, 0.16]},
+        "min_child_weight": {"loguniform": [0.5, 20.0]},
+        "reg_lambda": {"loguniform": [0.5, 100.0]},
     },
     "dbn": {
-        "depth": Axis.integers(1, 3),
-        "width": Axis.integers(32, 256, log=True),
-        "taper": Axis(0.25, 1.0),
-        "pretrain_rate": Axis(1e-4, 3e-3, log=True),
-        "pretrain_epochs": Axis.integers(1, 4),
-        "learning_rate": Axis(3e-4, 1e-2, log=True),
-        "epochs": Axis.integers(3, 16, log=True),
-        "batch_size": Axis.integers(64, 256, log=True),
-        "dropout": Axis(0.0, 0.6),
-        "weight_decay": Axis(1e-3, 1.0, log=True),
+        "depth": {"randint": [1, 4]},
+        "width": {"lograndint": [32, 257]},
+        "taper": {"uniform": [0.25, 1.0]},
+        "pretrain_rate": {"loguniform": [1e-4, 3e-3]},
+        "pretrain_epochs": {"randint": [1, 5]},
+        "learning_rate": {"loguniform": [3e-4, 1e-2]},
+        "epochs": {"lograndint": [3, 17]},
+        "batch_size": {"lograndint": [64, 257]},
+        "dropout": {"uniform": [0.0, 0.6]},
+        "weight_decay": {"loguniform": [1e-3, 1.0]},
     },
 }
+ROW_SPACE: Space = {
+    "positive_weight": {"loguniform": [0.3, 4.0]},
+    "case_balance": {"uniform": [0.0, 1.0]},
+    "layer": {"choice": CACHED},
+    "pool_um": {"choice": CACHED},
+}
+"""What a trial varies beside its classifier's parameters: its rows' weights, and its columns."""
 
 
 class ClassifierSettings(Settings):
@@ -71,6 +105,10 @@ class ClassifierSettings(Settings):
     segmenter_weight: float = Field(1.0, ge=0)
     copies: int = Field(1, ge=0, le=16)
     max_rows: int = Field(40_000, ge=1)
+    layer: int | Literal["all"] = "all"
+    pool_um: PositiveFloat | Literal["all"] = "all"
+    positive_weight: float = Field(1.0, gt=0)
+    case_balance: float = Field(0.0, ge=0, le=1)
     xgboost: XGBoostParameters = XGBoostParameters()
     dbn: DBNParameters = DBNParameters()
 
@@ -80,6 +118,10 @@ class ClassifierSettings(Settings):
 
     def untuned(self, kind: Kind) -> Parameters:
         return (self.xgboost if kind == "xgboost" else self.dbn).model_dump()
+
+    def first_trial(self, kind: Kind) -> Parameters:
+        """Returns the untuned parameters, with the untuned columns and weights of rows."""
+        return self.untuned(kind) | self.model_dump(include=set(ROW_SPACE))
 
 
 Scorer = Callable[[np.ndarray], np.ndarray]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from mitoray.classifiers.kinds import SHARDS, Parameters
+from mitoray.classifiers.kinds import SHARDS, Parameters, XGBoostParameters
 from mitoray.device import DeviceError
 from mitoray.numerics import History, sigmoid
 
@@ -15,6 +15,12 @@ BINS = 32
 """A fifth of the time of XGBoost's usual 256 on pooled features, for about the same score."""
 
 NARROWEST_SHARD = 32
+OF_ONE_TREE = {
+    *XGBoostParameters.model_fields,
+    *("gamma", "reg_alpha", "max_delta_step", "max_leaves", "grow_policy"),
+    *("colsample_bylevel", "colsample_bynode"),
+}
+"""Parameters that boosting by shards honours. With any other, `xgboost.train` does the work."""
 
 
 class TreeLearner:
@@ -41,6 +47,8 @@ class TreeLearner:
     ) -> bytes:
         chosen: dict[str, Any] = {**self.fixed, **parameters, "nthread": self.threads}
         trees = chosen.pop("trees")
+        if parameters.keys() - OF_ONE_TREE:
+            return self._fit_plainly(chosen | {"seed": seed}, trees, weights)
         width = self.width
         sharded = chosen["colsample_bytree"] * SHARDS <= 1 and width >= SHARDS * NARROWEST_SHARD
         shards = self._shards(SHARDS if sharded else 1)
@@ -72,6 +80,12 @@ class TreeLearner:
                 history.append((float(loss), float(np.mean((logits > 0) == self.labels))))
         _check_device(boosters[0], self.fixed["device"])
         return _join(boosters, len(shards), width)
+
+    def _fit_plainly(self, chosen: dict[str, Any], trees: int, weights: np.ndarray) -> bytes:
+        rows = xgboost.DMatrix(self.rows(), self.labels, weight=weights, nthread=self.threads)
+        booster = xgboost.train(chosen, rows, trees)
+        _check_device(booster, self.fixed["device"])
+        return bytes(booster.save_raw("ubj"))
 
     def _shards(self, count: int) -> list[xgboost.QuantileDMatrix]:
         if count not in self.quantised:

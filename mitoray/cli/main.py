@@ -42,9 +42,23 @@ Threshold = Annotated[
 Atypical = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A model of atypical patches, as that head.")
 ]
-Searcher = Annotated[
-    str | None, typer.Option(help="ahba, cboa, ahba-paper, cboa-paper, boa-paper, random or none.")
+_SEARCHERS = "ahba, cboa, optuna, random, ahba-paper, cboa-paper, boa-paper or none."
+Searcher = Annotated[str | None, typer.Option(help=_SEARCHERS)]
+_METRICS = "average_precision, auc, f1, balanced_accuracy, recall_at_precision or count_error."
+Metric = Annotated[str | None, typer.Option(help=_METRICS)]
+Minutes = Annotated[float | None, typer.Option(help="How long the search may take.")]
+Scheduler = Annotated[str | None, typer.Option(help="asha or median, to stop poor trials.")]
+Callbacks = Annotated[
+    list[str] | None, typer.Option("--callback", help="tensorboard or mlflow, to log the trials.")
 ]
+TrainingData = Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)]
+Preset = Annotated[str | None, typer.Option(help="default, thorough, ahbatl or mnsc.")]
+Base = Annotated[
+    str | None,
+    typer.Option("--from", metavar="MODEL", help="The model to adapt: pretrained, or none."),
+]
+ConfigFile = Annotated[str | None, typer.Option(help="A YAML file of settings.")]
+Seed = Annotated[int | None, typer.Option(help="The seed of every random choice.")]
 Classifier = Annotated[str | None, typer.Option(help="xgboost, dbn or ensemble.")]
 Trials = Annotated[int | None, typer.Option(help="Trials for each classifier.")]
 Settings = Annotated[
@@ -118,19 +132,20 @@ def inspect(
 @app.command()
 def train(
     out: Annotated[str, typer.Option(help="The run folder: new, empty, or a run to resume.")],
-    data: Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help=_DATA_HELP)] = None,
-    preset: Annotated[str | None, typer.Option(help="default, thorough, ahbatl or mnsc.")] = None,
-    base: Annotated[
-        str | None,
-        typer.Option("--from", metavar="MODEL", help="The model to adapt: pretrained, or none."),
-    ] = None,
-    config: Annotated[str | None, typer.Option(help="A YAML file of settings.")] = None,
+    data: TrainingData = None,
+    preset: Preset = None,
+    base: Base = None,
+    config: ConfigFile = None,
     settings: Settings = None,
     test: Annotated[list[str] | None, typer.Option(help="Other cases, to score the model.")] = None,
     searcher: Searcher = None,
     classifier: Classifier = None,
     trials: Trials = None,
-    seed: Annotated[int | None, typer.Option(help="The seed of every random choice.")] = None,
+    metric: Metric = None,
+    minutes: Minutes = None,
+    scheduler: Scheduler = None,
+    callbacks: Callbacks = None,
+    seed: Seed = None,
     mpp: Mpp = None,
     address: Address = None,
     device: Device = None,
@@ -147,6 +162,10 @@ def train(
         searcher=searcher,
         classifier=classifier,
         trials=trials,
+        metric=metric,
+        minutes=minutes,
+        scheduler=scheduler,
+        callbacks=callbacks or (),
         seed=seed,
         mpp=mpp,
         address=address,
@@ -158,9 +177,14 @@ def train(
 @app.command()
 def tune(
     run: RunFolder,
+    config: ConfigFile = None,
     searcher: Searcher = None,
     classifier: Classifier = None,
     trials: Trials = None,
+    metric: Metric = None,
+    minutes: Minutes = None,
+    scheduler: Scheduler = None,
+    callbacks: Callbacks = None,
     settings: Settings = None,
     address: Address = None,
     device: Device = None,
@@ -169,14 +193,77 @@ def tune(
     changes = dict(map(_parse_setting, settings or ()))
     result = mitoray.tune(
         run,
+        config=config,
         searcher=searcher,
         classifier=classifier,
         trials=trials,
+        metric=metric,
+        minutes=minutes,
+        scheduler=scheduler,
+        callbacks=callbacks or (),
         set=changes,
         address=address,
         device=device,
     )
     print(text.status(result))
+
+
+@app.command()
+def stop(run: RunFolder) -> None:
+    """End the search that is at work on a run, and have it pack the best model so far."""
+    mitoray.stop(run)
+    log.info("It will finish the trials in hand, and then pack the best model so far.")
+
+
+@app.command()
+def crossval(
+    out: Annotated[str, typer.Option(help="The folder for the report and the folds' runs.")],
+    data: TrainingData = None,
+    folds: Annotated[int | None, typer.Option(help="Folds of cases; by default, 5.")] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Leave out each value of this column of cases.csv."),
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="70:30", help="One split, with both parts scored.")
+    ] = None,
+    preset: Preset = None,
+    base: Base = None,
+    config: ConfigFile = None,
+    settings: Settings = None,
+    searcher: Searcher = None,
+    classifier: Classifier = None,
+    trials: Trials = None,
+    metric: Metric = None,
+    minutes: Minutes = None,
+    seed: Seed = None,
+    mpp: Mpp = None,
+    address: Address = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every stage without each fold in turn, and score all folds together."""
+    result = mitoray.crossval(
+        data or (),
+        out=out,
+        folds=folds,
+        by=by,
+        split=split,
+        preset=preset,
+        base=base,
+        config=config,
+        set=dict(map(_parse_setting, settings or ())),
+        searcher=searcher,
+        classifier=classifier,
+        trials=trials,
+        metric=metric,
+        minutes=minutes,
+        seed=seed,
+        mpp=mpp,
+        address=address,
+        device=device,
+    )
+    print(result.model_dump_json(indent=1) if as_json else text.cross_validation(result))
 
 
 @app.command()
@@ -320,7 +407,7 @@ def serve(
 
 @app.command()
 def status(run: RunFolder, as_json: AsJson = False) -> None:
-    """Show the stages done, the trials so far and the best of them."""
+    """Show a run's state, its stages, its trials so far and the best of them."""
     result = mitoray.status(run)
     print(result.model_dump_json(indent=1) if as_json else text.status(result))
 

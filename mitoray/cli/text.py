@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mitoray.api.calibration import Calibration
+    from mitoray.api.cross_validation import CrossValidation
     from mitoray.api.detection import Batch
     from mitoray.api.downloading import Download
     from mitoray.api.inspection import Summary
@@ -92,6 +94,17 @@ def evaluation(result: Evaluation) -> str:
     return "\n".join(lines + notes(result.notes))
 
 
+def cross_validation(result: CrossValidation) -> str:
+    """Formats the pooled scores and, for a single split, the papers' table of both its parts."""
+    lines = []
+    for part in ("training", "test") * ("training" in result.papers):
+        titles = "".join(f"{name:>11}" for name in ("Accuracy", "Precision", "F", "MCC", "G"))
+        lines.append(f"{f'The {part} part':<19}{titles}")
+        for name, row in result.papers[part].items():
+            lines.append(f"  {name:<17}" + "".join(f"{value:>11.2f}" for value in row.values()))
+    return "\n".join([*lines, f"On {result.images} held-out images:", evaluation(result)])
+
+
 def comparison(result: Comparison) -> str:
     from mitoray.evaluation.scores import NAMES
 
@@ -118,11 +131,19 @@ def status(run: Status) -> str:
     stages = ", ".join(f"{name} {'done' if done else 'to do'}" for name, done in run.stages.items())
     ends = {"stopped early": run.stopped_trials, "failed": run.failed_trials}
     cut_short = "".join(f", {count} {end}" for end, count in ends.items() if count)
-    lines = [f"{'Stages':<19}{stages}", f"{'Trials':<19}{run.trials}{cut_short}"]
+    planned = f" of {run.trials_planned}" if run.trials_planned and run.state != "done" else ""
+    left = (
+        "" if run.seconds_left is None else f", with about {timedelta(0, run.seconds_left)} to go"
+    )
+    lines = [
+        f"{'State':<19}{run.state}{left}",
+        f"{'Stages':<19}{stages}",
+        f"{'Trials':<19}{run.trials}{planned}{cut_short}",
+    ]
     if run.best:
         lines.append(
             f"{'Best trial':<19}{run.best.number}, {run.best.classifier} ({run.best.searcher}),"
-            f" search score {run.best.score:.3f}: not a measure of quality"
+            f" search score {run.best.score:.3f} ({run.metric}): not a measure of quality"
         )
     if run.model:
         lines.append(f"{'Model':<19}{run.model}")

@@ -100,6 +100,22 @@ class Workers(ExitStack):
             self.enter_context(start_embedded_ray(gpu_count(self.device)))
         self._connected = True
 
+    def take_turn(self) -> None:
+        """Waits for a cluster's earlier commands, and keeps later ones waiting until this ends.
+
+        A command claims the whole cluster, unless its resources bound its workers and their size.
+        """
+        if not self.address:
+            return
+        from mitoray.cluster.turns import take_turn
+
+        capacity, wanted, share = self.capacity(), self.resources, 1.0
+        if wanted.workers and wanted.cpus:
+            gpus = (wanted.gpus or 1) if self.device == "cuda" else 0
+            most = max(wanted.workers, wanted.train_workers or 1)
+            share = min(1, most / max(1, capacity.room(wanted.cpus, gpus)))
+        self.enter_context(take_turn(share))
+
     def capacity(self) -> Capacity:
         self.connect()
         from mitoray.cluster.nodes import read_capacity

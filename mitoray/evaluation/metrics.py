@@ -141,7 +141,7 @@ class Ranking:
 
     def weigh(self, weights: np.ndarray) -> None:
         """Counts each image this many times, as a bootstrap draw does."""
-        of_rows = weights[self._images]
+        self._weights, of_rows = weights, weights[self._images]
         self.tp = np.cumsum(of_rows * self._hits)[self._ends]
         self.fp = np.cumsum(of_rows * ~self._hits)[self._ends]
         self.positives = float(weights @ self._positives)
@@ -154,6 +154,13 @@ class Ranking:
         """Returns the average precision. A mitosis that was no candidate counts as missed."""
         precision = np.nan_to_num(ratio(self.tp, self.tp + self.fp))
         return float(ratio(np.diff(self.tp, prepend=0) @ precision, self.positives))
+
+    def count_error(self) -> float:
+        """Returns the images' summed errors over the true count, where the whole count is right."""
+        is_enough = self.tp + self.fp >= self.positives
+        called = self._images[: 1 + self._ends[is_enough].min(initial=len(self._images))]
+        errors = np.abs(np.bincount(called, minlength=self.images) - self._positives)
+        return float(ratio(self._weights @ errors, self.positives))
 
     def auc(self) -> float:
         area = np.trapezoid(np.append(0, self.tp), np.append(0, self.fp))

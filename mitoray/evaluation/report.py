@@ -184,6 +184,7 @@ class RunHistory:
     positives: int
     curves: dict[str, Curve]
     trials: list[Trial]
+    metric: str
     config: str
     notes: list[str]
 
@@ -221,7 +222,7 @@ def _format_figure(value: float | None, digits: int = 3) -> str:
 def _describe_results(assessment: Assessment) -> dict[str, Any]:
     outcomes, threshold = assessment.outcomes, assessment.evaluation.threshold
     ranking = Ranking(outcomes)
-    counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
+    counts = assessment.counts
     return {
         "counts": counts,
         "papers": papers_table(*counts),
@@ -235,7 +236,7 @@ def _describe_results(assessment: Assessment) -> dict[str, Any]:
 
 
 def _describe_history(history: RunHistory, manifest: Manifest) -> dict[str, Any]:
-    measure = "Average precision" if manifest.networks.segmenter else "AUC"
+    measure = history.metric[0].upper() + history.metric[1:]
     searches = []
     for kind in dict.fromkeys(trial.classifier for trial in history.trials):
         trials = [t for t in history.trials if t.classifier == kind and t.score is not None]

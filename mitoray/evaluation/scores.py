@@ -231,6 +231,12 @@ class Assessment:
     evaluation: Evaluation
     outcomes: list[Outcome]
 
+    @property
+    def counts(self) -> list[int]:
+        """TP, FN, FP and TN at the evaluation's threshold."""
+        threshold = self.evaluation.threshold
+        return list(np.sum([own.count(threshold) for own in self.outcomes], axis=0).tolist())
+
 
 def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> None:
     """Refuses data that asks another question than the model answers."""
@@ -286,25 +292,37 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
             alone.append(match_outcome(sample, cells.points_um, cells.logits["segmenter"]))
     samples = [outcome.sample for outcome in outcomes]
     threshold = manifest.threshold
-    values = compute_pooled_figures(outcomes, threshold)
+    values = summarise(outcomes, images, threshold)
     if alone and manifest.segmenter_threshold is not None:
         values |= _score_segmenter(alone, manifest.segmenter_threshold)
-    if alone:
-        values |= compare_counts(images)
     seen = count_seen(samples, manifest)
+    notes = list_notes(samples, images, seen)
+    if manifest.origin.synthetic:
+        notes.append("The model was trained on synthetic tissue. It says nothing of real tissue.")
     values |= {
-        "kind": "fields" if alone else "patches",
-        "threshold": threshold,
-        "calibration_error": calibration_error(outcomes),
-        "cases": score_cases(outcomes, threshold),
-        "mpp": sorted({sample.mpp for sample in samples}),
-        "by_image": images,
         "detections": [row for outcome in outcomes for row in list_cell_rows(outcome, threshold)],
         "model": manifest.model_id,
         "seen_in_training": seen,
-        "notes": summarise_doubts(images) + _list_notes(samples, seen, manifest),
+        "notes": notes,
     }
     return Assessment(Evaluation.model_validate(values), outcomes)
+
+
+def summarise(
+    outcomes: Sequence[Outcome], images: Sequence[ImageRow], threshold: float
+) -> dict[str, object]:
+    """Returns those fields of an `Evaluation` that follow from the outcomes alone."""
+    is_fields = isinstance(outcomes[0].sample, Field)
+    return {
+        **compute_pooled_figures(outcomes, threshold),
+        **(compare_counts(images) if is_fields else {}),
+        "kind": "fields" if is_fields else "patches",
+        "threshold": threshold,
+        "calibration_error": calibration_error(outcomes),
+        "cases": score_cases(outcomes, threshold),
+        "mpp": sorted({outcome.sample.mpp for outcome in outcomes}),
+        "by_image": images,
+    }
 
 
 def _score_segmenter(outcomes: list[Outcome], threshold: float) -> dict[str, object]:
@@ -317,15 +335,14 @@ def _score_segmenter(outcomes: list[Outcome], threshold: float) -> dict[str, obj
     }
 
 
-def _list_notes(samples: list[Sample], seen: int, manifest: Manifest) -> list[str]:
-    notes = []
+def list_notes(samples: Sequence[Sample], images: Sequence[ImageRow], seen: int) -> list[str]:
+    """Returns what limits the worth of these images' figures. `seen` of them trained the model."""
+    notes = summarise_doubts(images)
     if seen:
         notes.append(
             f"{seen} of these {len(samples)} images are training data, or share a case with it."
             " The figures are inflated, and do not show the model's quality."
         )
-    if manifest.origin.synthetic:
-        notes.append("The model was trained on synthetic tissue. It says nothing of real tissue.")
     cases = len({sample.case for sample in samples})
     if cases < CASES_FOR_INTERVALS:
         notes.append(

@@ -18,6 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from mitoray.errors import UsageError
 from mitoray.settings import Settings
 
 STRIDE_PX = 4
@@ -174,6 +175,11 @@ class FeatureLayout:
         """Returns the columns of one layer or `ALL` and of one pool or `ALL`, and the neck's."""
         if layer == pool_um == ALL:
             return ()
+        for name, own, cached in ("layer", layer, self.layers), ("pool_um", pool_um, self.pools_um):
+            if own not in (ALL, *cached):
+                raise UsageError(
+                    f"classifier.{name} is {own}. Use '{ALL}' or one of {list(cached)}."
+                )
         count = len(self.pools_um)
         first, step = (0, 1) if pool_um == ALL else (self.pools_um.index(pool_um), count)
         edges = (count * np.cumsum([0, *self.channels])).tolist()

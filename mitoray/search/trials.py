@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -11,7 +11,10 @@ UNTUNED = "untuned"
 
 
 class Trial(BaseModel, frozen=True):
-    """A finished trial. `score` is the mean of `fold_scores`; None if it failed or was pruned."""
+    """A finished trial. `score` is the mean of `fold_scores`; None if it failed or was pruned.
+
+    `settings` are those of the stages that it ran on, where the search varies them.
+    """
 
     number: int
     classifier: str
@@ -21,6 +24,7 @@ class Trial(BaseModel, frozen=True):
     fold_scores: list[float]
     seconds: float
     error: str | None = None
+    settings: dict[str, Any] = {}
 
     @property
     def state(self) -> Literal["done", "stopped", "failed"]:

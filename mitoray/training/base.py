@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.data.samples import Sample, View
+from mitoray.data.samples import Patch, Sample, View
 from mitoray.errors import MitorayError
 from mitoray.evaluation.counts import measure_errors
 from mitoray.evaluation.metrics import (
     Outcome,
     Ranking,
-    choose_threshold,
-    count_metrics,
     label_candidates,
     match_outcome,
 )
-from mitoray.evaluation.scores import NAMES
+from mitoray.evaluation.objectives import Metric
 from mitoray.inference.bundle import NEVER_REJECTED, Bundle, open_bundle
 from mitoray.inference.head_models import find_model_of
 from mitoray.inference.pipeline import Pipeline
@@ -93,42 +91,38 @@ def hand_back(rival: Bundle, note: str) -> Output:
 
 
 def choose_fallback(
-    rival: Bundle, theirs: list[Outcome], own: list[Outcome], threshold: float, measure: str
+    rival: Bundle, theirs: list[Outcome], own: list[Outcome], threshold: float, metric: Metric
 ) -> Output | None:
     """Returns the base model, unless the run's own ranks and decides at least as well.
 
     `theirs` and `own` are the two models' probabilities on the same held-out images.
     """
-
-    def decide(outcomes: list[Outcome], threshold: float) -> float:
-        counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0)
-        return float(np.nan_to_num(count_metrics(*counts)[measure]))
-
+    is_patches = isinstance(own[0].sample, Patch)
     ranks = [Ranking(outcomes).average_precision() for outcomes in (own, theirs)]
-    decisions = [decide(own, threshold), decide(theirs, rival.manifest.threshold)]
+    decisions = [metric.decide(own, threshold), metric.decide(theirs, rival.manifest.threshold)]
     if ranks[0] >= ranks[1] and decisions[0] >= decisions[1]:
         return None
     note = (
         f"On held-out images the tuned classifier had an average precision of {ranks[0]:.3f} and"
-        f" {NAMES[measure]} {decisions[0]:.3f}, against the base model's {ranks[1]:.3f} and"
+        f" {metric.deciding.title} {decisions[0]:.3f}, against the base model's {ranks[1]:.3f} and"
         f" {decisions[1]:.3f}. The base model stands"
     )
-    if measure != "f1" and rival.manifest.networks.segmenter:  # patches must not move a detector's
+    if is_patches and rival.manifest.networks.segmenter:  # patches must not move a detector's
         return hand_back(rival, f"{note}.")
     log_odds = logit(np.concatenate([outcome.scores for outcome in theirs]).clip(1e-9, 1 - 1e-9))
     hits = np.concatenate([label_candidates(o.sample, o.points_um) for o in theirs])
     slope, intercept = fit_calibration(log_odds, hits)
     positives = sum(outcome.positives for outcome in theirs)
-    threshold = choose_threshold(sigmoid(slope * log_odds + intercept), positives, measure)
+    threshold = metric.choose_threshold(sigmoid(slope * log_odds + intercept), positives)
     as_before = float(sigmoid((logit(threshold) - intercept) / slope))
-    if decide(theirs, as_before) <= decisions[1]:
+    if metric.decide(theirs, as_before) <= decisions[1]:
         return hand_back(rival, f"{note}.")
     output = hand_back(rival, f"{note}, with its threshold refitted.")
     ensemble = output.manifest["ensemble"]
     ensemble["intercept"] = slope * ensemble["intercept"] + intercept
     ensemble["slope"] *= slope
     output.manifest["threshold"] = threshold
-    if measure == "f1":
+    if not is_patches:
         errors = measure_errors(rival.manifest.errors, theirs, as_before)
         output.manifest["errors"] = errors.model_dump()
     return output
@@ -159,13 +153,13 @@ def rank_by_network(context: Context, networks: Output, name: str) -> Ranking:
     return Ranking(cache.extract(views, f"Validating the {name}", predict))
 
 
-def measure_gain(before: Ranking, after: Ranking) -> tuple[float, bool]:
-    """Returns the gain in average precision, and whether it exceeds its paired standard error."""
+def measure_gain(before: Ranking, after: Ranking, metric: Metric) -> tuple[float, bool]:
+    """Returns the gain in a metric, and whether it exceeds its paired standard error."""
     count = before.images
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), DRAWS)
     gains = []
     for weights in np.ones(count), *draws:
         before.weigh(weights)
         after.weigh(weights)
-        gains.append(after.average_precision() - before.average_precision())
+        gains.append(metric.score(after) - metric.score(before))
     return gains[0], count > 1 and bool(gains[0] > max(LEAST_GAIN, np.nanstd(gains[1:])))

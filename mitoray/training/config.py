@@ -1,19 +1,28 @@
 """A run's configuration: defaults, then a preset, a file, `--set` and the flags."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, StringConstraints, field_validator, model_validator
 
-from mitoray.classifiers.kinds import SPACES, ClassifierSettings, MemberKind, Parameters
+from mitoray.classifiers.kinds import (
+    ROW_SPACE,
+    SPACES,
+    ClassifierSettings,
+    Kind,
+    MemberKind,
+    Parameters,
+)
 from mitoray.cluster.placement import Resources
+from mitoray.domains import CACHED, Space, flatten_keys, is_domain, list_extremes, read_space
 from mitoray.errors import UsageError
+from mitoray.evaluation.objectives import ONLY_FOR, Metric, MetricName
 from mitoray.inference.bundle import PRETRAINED
 from mitoray.io.folders import Folder
 from mitoray.io.marks import normalise_label
 from mitoray.networks.config import (
-    ALL,
     BackboneSettings,
     FinetuneSettings,
     SegmenterSettings,
@@ -33,23 +42,39 @@ SWARMS: dict[str, type[Swarm]] = {
     "random": RandomSearch,
 }
 
+TUNE_SEARCHERS = {
+    "optuna": "optuna",
+    "hyperopt": "hyperopt",
+    "ax": "ax",
+    "hebo": "hebo",
+}
+"""Tune's own searchers that need no arguments and take any domain, and the library of each."""
 
-PLAIN_ROWS: Parameters = {"layer": ALL, "pool_um": ALL, "positive_weight": 1.0, "case_balance": 0.0}
-"""What a trial varies beside its classifier's parameters, with the untuned values."""
+CUSTOM, NO_SEARCH = "custom", "none"
 
+PLAIN_ROWS: Parameters = ClassifierSettings().model_dump(include=set(ROW_SPACE))
 SEARCHED = (
     *dict.fromkeys(name for space in SPACES.values() for name in space),
-    *PLAIN_ROWS,
+    *ROW_SPACE,
     "linear_share",  # these two are searched after the trials, on their stored predictions
     "segmenter_weight",
 )
+DEFAULT_SPACE: Space = dict(flatten_keys({"classifier": SPACES | ROW_SPACE}))
+NEVER_SEARCHED = ("data", "test", "mpp", "seed", "holdout", "search", "resources")
+"""Trials that differed in these could not be compared."""
+
+MOST_TRIALS = 10_000
+"""The trials of a search that is given only its minutes."""
 
 
 class SearchSettings(Settings):
-    name: Literal["ahba", "cboa", "ahba-paper", "cboa-paper", "boa-paper", "random", "none"] = (
-        "ahba"
-    )
+    name: str = "ahba"
     trials: int = Field(20, ge=1)
+    minutes: float | None = Field(None, gt=0)
+    metric: MetricName | None = None
+    precision: float = Field(0.8, gt=0, lt=1)
+    scheduler: Literal["asha", "median"] | None = None
+    callbacks: tuple[Literal["tensorboard", "mlflow"], ...] = ()
     folds: int = Field(3, ge=2)
     agents: int = Field(6, ge=3)
     chaotic_map: Literal[
@@ -58,8 +83,33 @@ class SearchSettings(Settings):
     stop_early: bool = True
     averaged: int = Field(8, ge=1, le=64)
     fixed: tuple[str, ...] = ()
+    space: Space = DEFAULT_SPACE
 
-    @field_validator("fixed", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _let_minutes_rule(cls, values: Any) -> Any:
+        is_timed = isinstance(values, dict) and values.get("minutes")
+        return {"trials": MOST_TRIALS} | values if is_timed else values
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if name not in (known := [*SWARMS, *TUNE_SEARCHERS, NO_SEARCH]) and name != CUSTOM:
+            raise ValueError(f"it is not one of {', '.join(known)}")
+        return name
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_space(cls, values: Any) -> Any:
+        space = read_space(values) if isinstance(values, Mapping) else {}
+        for key, domain in space.items():
+            if key.partition(".")[0] in NEVER_SEARCHED:
+                raise ValueError(f"trials that differ in '{key}' could not be compared")
+            if domain == {"choice": CACHED} and DEFAULT_SPACE.get(key) != domain:
+                raise ValueError(f"the choice of '{key}' needs a list of options")
+        return space or values
+
+    @field_validator("fixed", "callbacks", mode="before")
     @classmethod
     def _single_name(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
@@ -70,11 +120,35 @@ class SearchSettings(Settings):
         unusual = self.model_dump(include={"agents", "chaotic_map"}, exclude_defaults=True)
         return " ".join([self.name, *(f"{key}={value}" for key, value in unusual.items())])
 
+    @property
+    def stage_space(self) -> Space:
+        """The part of the space that no trial on one table of features can vary."""
+        return {key: own for key, own in self.space.items() if not _find_parameter(key)}
+
+    def find_trial_space(self, kind: Kind) -> Space:
+        """Returns what trials of a classifier vary, by the names of their parameters."""
+        found = ((_find_parameter(key, kind), domain) for key, domain in self.space.items())
+        return {name: domain for name, domain in found if name and name not in self.fixed}
+
+    def choose_metric(self, is_detection: bool) -> Metric:
+        kind = "fields" if is_detection else "patches"
+        if self.metric and ONLY_FOR.get(self.metric, kind) != kind:
+            raise UsageError(
+                f"The metric {self.metric} says nothing of {kind}. Use f1, or another."
+            )
+        return Metric(self.metric, self.precision) if self.metric else Metric.usual(is_detection)
+
     def options(self) -> dict[str, Any]:
         """Returns the arguments of this search's swarm."""
         chaotic = issubclass(SWARMS[self.name], PaperCBOA)
         extra = {"chaotic_map": self.chaotic_map} if chaotic else {}
         return {"agents": self.agents, "budget": self.trials, **extra}
+
+
+def _find_parameter(key: str, kind: str = r"(?:xgboost|dbn)") -> str | None:
+    """Returns the name under which trials of a classifier have a key, if they do."""
+    found = re.fullmatch(rf"classifier\.(?:{kind}\.(\w+)|({'|'.join(ROW_SPACE)}))", key)
+    return found and (found[1] or found[2])
 
 
 Values = dict[str, Any]
@@ -164,7 +238,7 @@ def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
         for key, value in layer.items():
             head, _, rest = str(key).partition(".")
             value = {rest: value} if rest else value
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and not is_domain(value):
                 below = result.get(head)
                 value = merge_settings(below if isinstance(below, dict) else {}, value)
             result[head] = value
@@ -237,4 +311,14 @@ def resolve(values: Values, defaults: Values | None = None) -> Config:
             " backbone.name for referee.encoder."
         )
     layers = merge_settings(defaults or {}, PRESETS[preset], values)
-    return validate(Config, layers, "Configuration")
+    return check_config(layers)
+
+
+def check_config(values: Values) -> Config:
+    """Builds a configuration, and checks that its space holds only settings that could be given."""
+    config = validate(Config, values, "Configuration")
+    others = config.model_dump(exclude=set(NEVER_SEARCHED))
+    for key, domain in config.search.space.items():
+        for value in list_extremes(domain):
+            validate(Config, merge_settings(others, {key: value}), "search.space")
+    return config

@@ -12,6 +12,7 @@ from mitoray.data.samples import Field, Patch, Sample, View, count_positives
 from mitoray.data.splits import Folds
 from mitoray.errors import MitorayError
 from mitoray.evaluation.metrics import Outcome, Ranking, label_candidates, match_outcome
+from mitoray.evaluation.objectives import Metric
 from mitoray.geometry import MATCH_RADIUS_UM, distances
 from mitoray.inference.bundle import InferenceSettings
 from mitoray.inference.candidates import Cells
@@ -84,7 +85,7 @@ class FeatureCache:
     """
 
     def __init__(self, context: Context, inputs: Output) -> None:
-        self.folder = context.run.folder / "features"
+        self.folder = context.run.feature_folder
         self.workers = context.workers
         self.inputs = inputs
         extractor = inputs.make_extractor("cpu")
@@ -307,6 +308,7 @@ class FeatureTable:
     folds: list[Fold]
     is_detection: bool
     seed: int
+    metric: Metric
 
     def select(self, rows: np.ndarray | slice, parameters: Parameters) -> np.ndarray:
         """Returns the features of some rows, in the columns that a trial has chosen."""
@@ -323,15 +325,15 @@ class FeatureTable:
         return np.asarray(weights / weights.mean())
 
     def score_fold(self, scores: np.ndarray, fold: Fold) -> float:
-        """Returns the average precision of a detection table's fold, or else its AUC."""
+        """Returns the metric of a fold's images."""
         points_um = self.cells.points_um
         if self.is_detection:
             outcomes = [match_outcome(s, points_um[rows], scores[rows]) for s, rows in fold.images]
-            return Ranking(outcomes).average_precision()
+            return self.metric.score(Ranking(outcomes))
         rows = fold.predicted
         labels = self.labels[rows]
         pooled = Outcome(fold.images[0][0], points_um[rows], scores[rows], labels - 1, labels.sum())
-        return Ranking([pooled]).auc()
+        return self.metric.score(Ranking([pooled]))
 
 
 def build_table(
@@ -362,10 +364,11 @@ def build_table(
         folds=own_folds or [Fold(np.arange(len(labels)), images)],
         is_detection=False,
         seed=seed,
+        metric=Metric.usual(is_detection=False),
     )
 
 
-def load_table(cache: FeatureCache, plan: Plan) -> FeatureTable:
+def load_table(cache: FeatureCache, plan: Plan, metric: Metric | None = None) -> FeatureTable:
     """Returns the table of a run's candidates. Patches beside fields are fitted, never scored."""
     views = plan.list_views()
     chosen = cache.inputs.details.get("views", range(len(views)))
@@ -382,7 +385,10 @@ def load_table(cache: FeatureCache, plan: Plan) -> FeatureTable:
         folds = [fold for fold in unseen if fold.positives]
     if plan.training.fields:
         folds = [fold.keep(lambda sample: isinstance(sample, Field)) for fold in folds]
-    return replace(table, folds=folds, is_detection=bool(plan.training.fields))
+    usual = Metric.usual(is_detection := bool(plan.training.fields))
+    metric = metric or usual
+    key = table.key if metric == usual else compute_key(table.key, metric.title)
+    return replace(table, key=key, folds=folds, is_detection=is_detection, metric=metric)
 
 
 def _require_both_classes(labels: np.ndarray) -> None:

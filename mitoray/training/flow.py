@@ -1,34 +1,30 @@
-"""`train` and `tune`: the list of stages, run in order, and the bundle that their outputs make."""
+"""`train` and `tune`: the list of stages, run in order, and the search over them."""
 
-import math
-from collections.abc import Sequence
-from importlib.metadata import distributions
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
-from mitoray import __version__
 from mitoray.cluster.workers import Workers
-from mitoray.data.samples import Field, ImageGoneError, View, count_positives
 from mitoray.device import release_freed_memory
 from mitoray.errors import UsageError
-from mitoray.evaluation.scores import Assessment, Prediction, assess
-from mitoray.inference.bundle import Bundle, Manifest, write_bundle
-from mitoray.inference.pipeline import Pipeline
+from mitoray.inference.bundle import Manifest
 from mitoray.progress import log
 from mitoray.storage import compute_key, is_remote, require_space, require_temporary_space
 from mitoray.training import history
 from mitoray.training.base import BaseStage
-from mitoray.training.config import Config, merge_settings
-from mitoray.training.features import Extracted, FeatureCache, FeaturesStage, load_table
+from mitoray.training.config import NO_SEARCH, Config, Values
+from mitoray.training.features import FeatureCache, FeaturesStage, load_table
 from mitoray.training.heads import HeadStage
 from mitoray.training.migration import migrate_folder
 from mitoray.training.network_stages import BackboneStage, SegmenterStage
-from mitoray.training.plan import Plan
-from mitoray.training.run import CHECKPOINT, Record, Run, Tuning, format_config
+from mitoray.training.packing import install, make_manifest, pack, report_replacement
+from mitoray.training.plan import Plan, vary_plan
+from mitoray.training.plugins import Plugins
+from mitoray.training.run import CHECKPOINT, Record, Run, Tuning, Variant
 from mitoray.training.selection import ModelSelection, SearchStage
 from mitoray.training.stages import Context, Output, Stage, compute_stage_keys, estimate_disk
 from mitoray.training.thresholds import ThresholdStage
-from mitoray.training.trials import Journal
-
-LIBRARIES = ("torch", "timm", "segmentation-models-pytorch", "xgboost", "onnxruntime")
+from mitoray.training.variants import PipelineSearch
 
 
 def list_stages(plan: Plan) -> list[Stage]:
@@ -45,39 +41,91 @@ def list_stages(plan: Plan) -> list[Stage]:
     return [stage for stage in stages if stage.is_wanted]
 
 
-def train_run(run: Run, plan: Plan, address: str | None, device: str | None) -> None:
+def _make_record(plan: Plan) -> Record:
+    keys = compute_stage_keys(list_stages(plan))
+    metric = plan.config.search.choose_metric(bool(plan.training.fields))
+    return Record(**dict(plan), stage_keys=keys, recipe=compute_key(keys), metric=metric)
+
+
+def train_run(
+    run: Run, plan: Plan, address: str | None, device: str | None, plugins: Plugins
+) -> None:
     """Trains a run. A finished one stays as it is until the new bundle and report are complete."""
-    stages = list_stages(plan)
-    keys = compute_stage_keys(stages)
-    record = Record(**dict(plan), stage_keys=keys, recipe=compute_key(keys))
+    record = _make_record(plan)
+    plugins.check(plan.config.search, run.folder)
     with Workers(address, plan.config.resources, device) as workers:
-        context = Context(run, record, workers)
-        due = _prepare_stages(stages, context, needs_test_images=True)
+        context = Context(run, record, workers, plugins)
+        due = _prepare_stages(list_stages(plan), context, needs_test_images=True)
+        workers.announce_device()
         with run.lock():
             migrate_folder(run, workers)
             history.keep_current(run)
             before = run.bundle()
             earlier = run.record() if before else record
             record.predates_base = run.predates_base
+            record.variants = _recall_variants(run, record)
             run.note_progress(record)
-            _run_stages(due, context)
-            if not record.journal and SearchStage.name in keys:
-                record.journal = _find_journal(context)
-            if before and before.manifest.origin.recipe == record.recipe:
-                bundle = before  # the one to be made, or a better one from `tune`
-                record.curves = earlier.curves
-                record.model_notes = earlier.model_notes
-            else:
-                bundle = _pack(context, context.read_outputs(keys))
-            _install(context, bundle, "train")
-            run.forget_pending()
+            with _work_in_turn(context):
+                _run_stages(due, context)
+                if not record.journal and SearchStage.name in record.stage_keys:
+                    record.journal = _find_journal(context)
+                if before and before.manifest.origin.recipe == record.recipe:
+                    # It is the one to be made, or a better one from `tune`.
+                    context, bundle = context.with_record(_carry_on(earlier, record)), before
+                else:
+                    context, output = _complete_search(context)
+                    bundle = pack(context, output)
+                install(context, bundle, "train")
+                run.forget_pending()
     if before and before.manifest.model_id != bundle.manifest.model_id:
-        _report_replacement(before, earlier, context.record)
+        report_replacement(before, earlier, context.record)
 
 
-def tune_run(run: Run, config: Config, address: str | None, device: str | None) -> None:
+def _recall_variants(run: Run, record: Record) -> list[Variant]:
+    """Returns the variants that an interrupted training with the same recipe has tried."""
+    earlier = run.read_pending() or (run.record() if run.record_path.exists() else None)
+    return earlier.variants if earlier and earlier.recipe == record.recipe else []
+
+
+def _carry_on(earlier: Record, asked: Record) -> Record:
+    """Returns the record of a model that a repeated training keeps, with the new test data."""
+    if earlier.stage_keys == asked.stage_keys:
+        kept = ("curves", "model_notes", "variants", "metric")
+        update = {name: getattr(earlier, name) for name in kept}
+        return asked.model_copy(update=update | {"journal": earlier.journal or asked.journal})
+    outside = {name: getattr(asked.config, name) for name in ("data", "test", "resources")}
+    config = earlier.config.model_copy(update=outside)
+    return earlier.model_copy(
+        update={"config": config, "training": asked.training, "test": asked.test}
+    )
+
+
+@contextmanager
+def _work_in_turn(context: Context) -> Iterator[None]:
+    with context.pace.announce():
+        context.workers.take_turn()
+        context.pace.start_work()
+        yield
+
+
+def _complete_search(context: Context) -> tuple[Context, Output]:
+    """Returns the finished stages' model, or that of a clearly better variant of them."""
+    record, config = context.record, context.record.config
+    output = context.read_outputs(record.stage_keys)
+    if not (_varies_stages(config) and record.folds.groups):
+        return context, output
+    search = _open_pipeline_search(context, config, partial(context.run.note_progress, record))
+    known = len(history.read_trials(context.run, record))
+    search.run(config.search.trials * len(config.classifier.kinds) - known)
+    better = search.find_better(make_manifest(context, output))
+    return _adopt(context, *better) if better else (context, output)
+
+
+def tune_run(
+    run: Run, config: Config, address: str | None, device: str | None, plugins: Plugins
+) -> None:
     """Adds trials to a trained run, and replaces its bundle if they clearly beat it."""
-    classifier, search = config.classifier, config.search
+    plugins.check(config.search, run.folder)
     with run.lock(), Workers(address, config.resources, device) as workers:
         record = run.record()
         bundle = run.bundle()
@@ -87,30 +135,89 @@ def tune_run(run: Run, config: Config, address: str | None, device: str | None) 
             raise UsageError(
                 f"{run.folder}: has too few annotated images to score a trial. Add more of them."
             )
+        metric = config.search.choose_metric(bool(record.training.fields))
         migrate_folder(run, workers)
-        context = Context(run, record := run.record(), workers)
-        stages = [stage for stage in list_stages(record) if not isinstance(stage, SearchStage)]
-        _run_stages(_prepare_stages(stages, context), context)
-        history.keep_current(run)
-        inputs = context.read_outputs(
-            name for name in record.stage_keys if name != SearchStage.name
-        )
-        selection = ModelSelection(inputs, context, config)
-        record.journal = selection.table.key
+        context = Context(run, record := run.record(), workers, plugins)
+        due = _prepare_stages(_list_earlier_stages(record), context)
+        workers.announce_device()
+        with _work_in_turn(context):
+            _run_stages(due, context)
+            history.keep_current(run)
+            if metric != record.search_metric:
+                record.metric, record.variants = metric, []
+            if better := _search_on(context, config, bundle.manifest):
+                context, output = _adopt(context, *better)
+                bundle = pack(context, output)
+                log.info("Replacing the bundle. 'mitoray rollback' undoes it.")
+            install(context, bundle, "tune")
 
-        request = compute_key(classifier.name, search.model_dump())
+
+def _search_on(
+    context: Context, config: Config, current: Manifest
+) -> tuple[ModelSelection, Output] | None:
+    """Runs the trials that a `tune` asks for, or the rest of them. Returns any better model."""
+    record, search, kinds = context.record, config.search, config.classifier.kinds
+    more = 0 if search.name == NO_SEARCH else search.trials
+
+    def resume(targets: dict[str, int]) -> dict[str, int]:
+        request = compute_key(config.classifier.name, search.model_dump())
         if record.tuning is None or record.tuning.request != request:
-            more = 0 if search.name == "none" else search.trials
-            list_finished = selection.journal.list_finished
-            targets = {k: len(list_finished(k, search.label)) + more for k in classifier.kinds}
             record.tuning = Tuning(request=request, targets=targets)
-            run.commit(record)
-        selection.run_trials({kind: record.tuning.targets[kind] for kind in classifier.kinds})
-        record.tuning = None
+            context.run.commit(record)
+        return record.tuning.targets
 
-        if better := selection.find_better(bundle.manifest):
-            bundle = _pack(context, Output.merge([inputs, better]))
-        _install(context, bundle, "tune")
+    if _varies_stages(config):
+        pipelines = _open_pipeline_search(context, config, partial(context.run.commit, record))
+        known = len(history.read_trials(context.run, record))
+        pipelines.run(resume({"all": known + more * len(kinds)})["all"] - known)
+        record.tuning = None
+        return pipelines.find_better(current)
+    selection = _open_selection(context, config)
+    selection.journal.last_number = history.find_last_number(context.run, record)
+    targets = resume({kind: selection.count_own_trials(kind) + more for kind in kinds})
+    selection.run_trials({kind: targets[kind] for kind in kinds})
+    record.tuning = None
+    better = selection.find_better(current)
+    return (selection, better) if better else None
+
+
+def _varies_stages(config: Config) -> bool:
+    return config.search.name != NO_SEARCH and bool(config.search.stage_space)
+
+
+def _list_earlier_stages(plan: Plan) -> list[Stage]:
+    return [stage for stage in list_stages(plan) if not isinstance(stage, SearchStage)]
+
+
+def _open_selection(context: Context, config: Config) -> ModelSelection:
+    """Opens the table of the context's stages, and makes its journal the record's."""
+    earlier = (name for name in context.record.stage_keys if name != SearchStage.name)
+    selection = ModelSelection(context.read_outputs(earlier), context, config)
+    context.record.journal = selection.table.key
+    return selection
+
+
+def _open_pipeline_search(
+    context: Context, config: Config, save: Callable[[], None]
+) -> PipelineSearch:
+    def open_variant(settings: Values) -> ModelSelection:
+        own = context.with_record(_make_record(vary_plan(context.record, config, settings)))
+        _run_stages(_prepare_stages(_list_earlier_stages(own.record), own), own)
+        return _open_selection(own, own.record.config)
+
+    return PipelineSearch(_open_selection(context, config), open_variant, save)
+
+
+def _adopt(context: Context, selection: ModelSelection, model: Output) -> tuple[Context, Output]:
+    """Makes a selection's stages the run's own. Returns their context, and their whole model."""
+    own, record = context.record, selection.context.record
+    if record is not own:
+        kept = {name: getattr(own.config, name) for name in ("search", "resources")}
+        update = {name: getattr(own, name) for name in ("recipe", "variants", "predates_base")}
+        record = record.model_copy(
+            update=update | {"config": record.config.model_copy(update=kept)}
+        )
+    return context.with_record(record), Output.merge([selection.inputs, model])
 
 
 def _prepare_stages(
@@ -134,7 +241,6 @@ def _prepare_stages(
         require_space(run.folder, stored_bytes, "Or give --out a folder on another disk.")
     for stage in due:
         stage.prepare()
-    workers.announce_device()
     return due
 
 
@@ -149,84 +255,4 @@ def _run_stages(stages: Sequence[Stage], context: Context) -> None:
 def _find_journal(context: Context) -> str:
     """Returns the journal's key, for a run whose search was done by an earlier command."""
     cache = FeatureCache(context, context.read_outputs(SearchStage.inputs))
-    return load_table(cache, context.record).key
-
-
-def _pack(context: Context, output: Output) -> Bundle:
-    """Writes the stages' joined output as a bundle, among the run's models."""
-    record = context.record
-    versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}
-    origin = {
-        "cases": record.training.cases,
-        "images": [sample.digest for sample in record.training.samples],
-        "synthetic": record.synthetic,
-        "recipe": record.recipe,
-        "versions": {"mitoray": __version__} | versions,
-    }
-    own = {"positive": record.training.positive, "origin": origin}
-    manifest = Manifest.model_validate(merge_settings(output.manifest, own)).share_backbones()
-    record.model_notes = output.notes
-    record.curves = output.curves
-    record.quality = None
-    return write_bundle(context.run.model_folder(manifest.model_id), manifest, output.files)
-
-
-def _install(context: Context, bundle: Bundle, command: history.Command) -> None:
-    """Scores the held-out images, writes the report, and makes the bundle the run's own."""
-    from mitoray.evaluation.report import RunHistory, render_report
-
-    run, record = context.run, context.record
-    try:
-        assessment = _assess_held_out(context, bundle)
-        record.quality = assessment.evaluation.without_cells() if assessment else None
-    except ImageGoneError:  # `tune` goes on without the images
-        log.warning(
-            "The held-out images have moved or changed, and are unscored. Run 'mitoray evaluate'."
-        )
-        assessment = None
-    has_trials = record.journal and record.folds.groups
-    told = RunHistory(
-        positives=count_positives(record.training.samples),
-        curves=record.curves,
-        trials=Journal(run.journal_folder(record.journal)).trials if has_trials else [],
-        config=format_config(record.config.model_dump(mode="json")),
-        notes=record.list_notes(),
-    )
-    report = render_report(run.folder.resolve().name, bundle.manifest, assessment, told)
-    if record.quality and not assessment and run.report_path.exists():
-        report = run.report_path.read_text(encoding="utf-8")  # it has the figures that still hold
-    history.install(run, bundle.manifest.model_id, record, report, command)
-
-
-def _assess_held_out(context: Context, bundle: Bundle) -> Assessment | None:
-    """Scores as `evaluate` does, with the first half of the path cached."""
-    if not (samples := context.record.test.samples):
-        return None
-    pipeline = Pipeline(bundle := bundle.in_memory())
-    values = bundle.manifest.model_dump(mode="json", include={"networks", "inference"})
-    # The table's lower threshold serves every model of the run, even once the images have gone.
-    table = context.read_outputs(["features"]).manifest.get("inference", {})
-    own = values["inference"]
-    own["candidate_logit"] = min(own["candidate_logit"], table.get("candidate_logit", math.inf))
-    cache = FeatureCache(context, Output(manifest=values, files=bundle.contents))
-
-    def predict(found: Extracted) -> Prediction:
-        sample, cells = found.view.sample, found.cells
-        if isinstance(sample, Field):
-            cells = pipeline.select_candidates(cells)
-        return Prediction(sample, pipeline.score(cells), found.condition, found.stain)
-
-    predictions = cache.extract(list(map(View, samples)), "Scoring held-out images", predict)
-    return assess(predictions, bundle.manifest)
-
-
-def _report_replacement(before: Bundle, earlier: Record, later: Record) -> None:
-    comparison = ""
-    if earlier.quality and later.quality and earlier.test.identity == later.test.identity:
-        name = later.quality.headlines[0]
-        old, new = (getattr(record.quality, name) or 0 for record in (earlier, later))
-        comparison = f" On the held-out images, {name} went from {old:.3f} to {new:.3f}."
-    log.info(
-        f"The run's earlier model, {before.manifest.model_id}, is kept.{comparison}"
-        " 'mitoray rollback' returns to it."
-    )
+    return load_table(cache, context.record, context.record.metric).key

@@ -1,8 +1,9 @@
 """A run's status, every model that it has had, and the switch from one to another."""
 
+import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -11,18 +12,28 @@ from mitoray.evaluation.scores import Evaluation
 from mitoray.inference.bundle import MANIFEST, Bundle, copy_bundle, open_bundle
 from mitoray.search.trials import Trial
 from mitoray.storage import StoredPath, write_atomically
+from mitoray.training.activity import read_activity
+from mitoray.training.config import Values
 from mitoray.training.run import RECORD, REPORT, Record, Run, read_record
 from mitoray.training.trials import Journal
 
 
 class Status(BaseModel, frozen=True):
-    """How far a run has come. `best` holds a search score; only `quality` measures the model."""
+    """How far a run has come. `best` holds a search score; only `quality` measures the model.
+
+    A run is "stopped" if it is unfinished and no command is at work on it. `seconds_left` is an
+    estimate for its search.
+    """
 
     run: StoredPath
+    state: Literal["queued", "running", "stopped", "done"]
+    seconds_left: int | None
     stages: dict[str, bool]
     trials: int
+    trials_planned: int | None
     failed_trials: int
     stopped_trials: int
+    metric: str
     best: Trial | None
     model: str | None
     quality: Evaluation | None
@@ -36,7 +47,31 @@ def _find_quality(record: Record | None, model_id: str) -> Evaluation | None:
 
 
 def read_trials(run: Run, record: Record) -> list[Trial]:
-    return Journal(run.journal_folder(record.journal)).trials if record.journal else []
+    """Returns the trials of the latest search, on all the variants of the stages that it tried."""
+    journals: dict[str, Values] = {record.journal: {}}
+    journals |= {own.journal: own.settings for own in reversed(record.variants)}
+    trials = [
+        trial if trial.settings else trial.model_copy(update={"settings": settings})
+        for key, settings in journals.items()
+        if key
+        for trial in Journal(run.journal_folder(key)).trials
+    ]
+    return sorted(trials, key=lambda trial: trial.number)
+
+
+def find_last_number(run: Run, record: Record) -> int:
+    return max((trial.number for trial in read_trials(run, record)), default=0)
+
+
+def _describe_activity(run: Run, is_done: bool, trials: int) -> dict[str, Any]:
+    """Returns a status's `state`, `trials_planned` and `seconds_left`."""
+    activity = read_activity(run)
+    planned = activity and activity.trials_planned
+    if not (activity and activity.is_alive):
+        state, planned = ("done", trials) if is_done else ("stopped", planned)
+        return {"state": state, "trials_planned": planned, "seconds_left": None}
+    seconds_left = activity.ends_at and max(0, round(activity.ends_at - time.time()))
+    return {"state": activity.state, "trials_planned": planned, "seconds_left": seconds_left}
 
 
 def read_status(run: Run) -> Status:
@@ -56,6 +91,8 @@ def read_status(run: Run) -> Status:
         stages[list(stages)[-1]] = False
     return Status(
         run=run.folder,
+        **_describe_activity(run, is_packed and not record.tuning, len(trials)),
+        metric=record.search_metric.title,
         stages=stages | {"bundle": is_packed},
         trials=len(trials),
         failed_trials=sum(trial.state == "failed" for trial in trials),

@@ -12,6 +12,7 @@ from typing import Any
 from mitoray.data.samples import Sample
 from mitoray.data.tile_cache import measure_cache
 from mitoray.errors import UsageError
+from mitoray.evaluation.objectives import Metric
 from mitoray.inference.bundle import name_file
 from mitoray.networks.config import (
     BackboneConfig,
@@ -126,7 +127,8 @@ class NetworkStage(Stage):
 
     def _keep_if_better(self, inputs: Output, adapted: Output, context: Context) -> Output:
         options = inputs, Output.merge([inputs, adapted])
-        gain, is_clear = measure_gain(*(rank_by_network(context, o, self.name) for o in options))
+        before, after = (rank_by_network(context, option, self.name) for option in options)
+        gain, is_clear = measure_gain(before, after, Metric("average_precision"))
         told = f"Adapting the {self.name} changed its held-out average precision by {gain:+.3f}"
         if not is_clear:
             return Output(notes=[f"{told}, which is no clear gain. It stays the base model's."])

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from mitoray.data.discovery import check_shared_mpp, read_dataset
 from mitoray.data.samples import Dataset, Sample, View, count_positives
@@ -11,9 +12,10 @@ from mitoray.data.splits import Folds, set_aside, split
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
 from mitoray.storage import reach_path
-from mitoray.training.config import Config, Values, resolve
+from mitoray.training.config import Config, Values, merge_settings, resolve
 from mitoray.training.defaults import check_steps, resolve_for
 
+NOT_GIVEN = ("data", "test", "search", "resources")
 CASES_TO_SPARE = 10
 FEWEST_TO_ADAPT = 30
 """Fewer held-out positives could not show a gain, so `steps: auto` then leaves a network alone."""
@@ -24,11 +26,13 @@ class Plan(BaseModel):
 
     No stage sees `test`. Within `training`, no network sees `validation`, so their scores there are
     as on new images. `folds` score the trials. The `inherited` networks come from the base model.
+    `given` holds the user's own settings, from which `config` was completed.
     """
 
     config: Config
     training: Dataset
     test: Dataset
+    given: Values = {}
     base_id: str | None = None
     inherited: tuple[str, ...] = ()
     validation: Folds = Folds("case")
@@ -95,22 +99,41 @@ class Plan(BaseModel):
         return notes
 
 
+def read_training(config: Config) -> Dataset:
+    check_shared_mpp(config.data + config.test, config.mpp)
+    return read_dataset(config.data, config.mpp, for_training=True)
+
+
 def make_plan(values: Values) -> Plan:
     """Reads and checks the data that a configuration names. The plan's paths are absolute."""
     config = resolve(values)
-    check_shared_mpp(config.data + config.test, config.mpp)
-    training = read_dataset(config.data, config.mpp, for_training=True)
-    config, base_id, inherited = resolve_for(training, values)
-    check_steps(config, inherited)
+    training = read_training(config)
     test = training.with_samples(())
     if config.test:
         test = read_dataset(config.test, config.mpp)
         check_comparable(test, training.positive, detects=training.trains_detector)
-        _check_apart(training, test)
+        check_apart(training, test)
     elif training.has_truth and len({s.case for s in training.scored}) >= CASES_TO_SPARE:
         spared = set_aside(training.scored, config.holdout, config.seed, "case")
         test = training.with_samples([s for s in training.scored if s in spared])
         training = training.with_samples([s for s in training.samples if s not in spared])
+    return plan_for(values, training, test)
+
+
+def vary_plan(plan: Plan, config: Config, settings: Values) -> Plan:
+    """Returns the plan that `settings` would have given, with the search of `config`."""
+    given = plan.given or plan.config.model_dump(exclude=set(NOT_GIVEN))
+    if config.classifier.name != plan.config.classifier.name:
+        given = merge_settings(given, {"classifier.name": config.classifier.name})
+    values = merge_settings(given, settings) | config.model_dump(include=set(NOT_GIVEN))
+    return plan_for(values, plan.training, plan.test)
+
+
+def plan_for(values: Values, training: Dataset, test: Dataset) -> Plan:
+    """Completes and checks the settings for data that is read and divided."""
+    config, base_id, inherited = resolve_for(training, values)
+    check_steps(config, inherited)
+    config.search.choose_metric(bool(training.fields))
     _check_classes(training, config)
     validation, folds = plan_splits(training, config, inherited)
     absolute = {
@@ -119,7 +142,10 @@ def make_plan(values: Values) -> Plan:
     }
     is_path = inherited and reach_path(config.base).exists()
     base = str(reach_path(config.base).absolute()) if is_path else config.base
+    given = {key: own for key, own in values.items() if key not in NOT_GIVEN}
+    given |= {"preset": config.preset} | ({"from": base} if "from" in given else {})
     return Plan(
+        given=to_jsonable_python(given, fallback=str),
         config=config.model_copy(update={"base": base, **absolute}),
         training=_make_absolute(training),
         test=_make_absolute(test),
@@ -174,7 +200,8 @@ def _check_classes(training: Dataset, config: Config) -> None:
         )
 
 
-def _check_apart(training: Dataset, test: Dataset) -> None:
+def check_apart(training: Dataset, test: Dataset) -> None:
+    """Refuses test data that shares an image or a case with the training data."""
     images = {sample.digest for sample in training.samples}
     cases = set(training.cases)
     for sample in test.samples:

@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel
 
 from mitoray.errors import MitorayError, UsageError
+from mitoray.evaluation.objectives import Metric
 from mitoray.evaluation.scores import Evaluation
 from mitoray.inference.bundle import MANIFEST, Bundle, open_bundle
 from mitoray.numerics import Curve
@@ -38,12 +39,21 @@ class Tuning(BaseModel):
     targets: dict[str, int]
 
 
+class Variant(BaseModel, frozen=True):
+    """Settings of the stages that a search has tried, their journal, and their untuned score."""
+
+    settings: dict[str, Any]
+    journal: str
+    score: float | None
+
+
 class Record(Plan):
     """A plan, and how far it has come.
 
     `recipe` covers all of `stage_keys`, which are in order. `journal` is the key of the feature
-    table, once there is one. `curves`, `quality` and `model_notes` are those of the run's model. A
-    run that `predates_base` goes on without a base model, unless it is given one.
+    table, once there is one; it, `metric` and `variants` are those of the latest search. `curves`,
+    `quality` and `model_notes` are those of the run's model. A run that `predates_base` goes on
+    without a base model, unless it is given one.
     """
 
     format: Literal["mitoray-run"] = "mitoray-run"
@@ -51,12 +61,18 @@ class Record(Plan):
     stage_keys: dict[str, str]
     recipe: str
     journal: str = ""
+    metric: Metric | None = None
+    variants: list[Variant] = []
     tuning: Tuning | None = None
     curves: dict[str, Curve] = {}
     quality: Evaluation | None = None
     model_notes: list[str] = []
     predates_base: bool = False
     synthetic: bool = False  # it is the demo of mitoray 0.3.0, on generated tissue
+
+    @property
+    def search_metric(self) -> Metric:
+        return self.metric or Metric.usual(bool(self.training.fields))
 
     def list_notes(self) -> list[str]:
         return self.model_notes + super().list_notes()
@@ -89,10 +105,11 @@ def _is_harmless(path: Path) -> bool:
 
 
 class Run:
-    """The paths within a run folder, and its records."""
+    """The paths within a run folder, and its records. Runs may share a `feature_folder`."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, feature_folder: Path | None = None) -> None:
         self.folder = reach_path(folder)
+        self.feature_folder = feature_folder or self.folder / "features"
         self.record_path = self.folder / RECORD
         self.pending_path = self.folder / "pending.json"
         self.bundle_folder = self.folder / "bundle"

@@ -1,5 +1,7 @@
 """The search stage: it runs trials, chooses a blend of them, and sets the model's thresholds."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
@@ -8,9 +10,10 @@ import numpy as np
 from mitoray.classifiers.kinds import Kind, MemberKind, Parameters
 from mitoray.data.samples import Sample, count_positives
 from mitoray.device import release_freed_memory
+from mitoray.domains import Space
 from mitoray.errors import MitorayError
 from mitoray.evaluation.counts import measure_errors
-from mitoray.evaluation.metrics import Outcome, choose_threshold, match_outcome
+from mitoray.evaluation.metrics import Outcome, match_outcome
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.extractor import find_accepted
 from mitoray.inference.familiarity import fit_reference
@@ -20,7 +23,7 @@ from mitoray.numerics import logit, sigmoid
 from mitoray.progress import log
 from mitoray.search.trials import UNTUNED, Trial
 from mitoray.training.base import choose_fallback, hand_back, open_rival, predict_cached
-from mitoray.training.config import PLAIN_ROWS, Config
+from mitoray.training.config import NO_SEARCH, Config
 from mitoray.training.ensembles import (
     LINEAR,
     Blend,
@@ -31,7 +34,7 @@ from mitoray.training.ensembles import (
 )
 from mitoray.training.features import NETWORK_STAGES, FeatureCache, Fold, load_table
 from mitoray.training.stages import Context, Output, Stage
-from mitoray.training.trials import Journal, Objective, TrialResult, make_space
+from mitoray.training.trials import Journal, Objective, TrialResult, lies_in, make_space
 
 IN_FLIGHT_SHARE = 0.25
 """A swarm learns from finished trials, so no more than this share of them run at once."""
@@ -57,15 +60,17 @@ class SearchStage(Stage):
 
     def describe(self) -> object:
         settings = self.config.model_dump(include={"seed", "classifier", "search"})
+        del settings["search"]["callbacks"]
         return settings, self.plan.training.identity, self.plan.folds.groups
 
     def run(self, inputs: Output, context: Context) -> Output:
         selection = ModelSelection(inputs, context, self.config)
         context.record.journal = selection.table.key
         context.run.note_progress(context.record)
-        is_tunable = self.config.search.name != "none" and self.plan.folds.groups
-        target = self.config.search.trials - 1 if is_tunable else 0
-        selection.run_trials(dict.fromkeys(self.config.classifier.kinds, target))
+        search = self.config.search
+        if search.name != NO_SEARCH and self.plan.folds.groups and not search.stage_space:
+            selection.run_trials(dict.fromkeys(self.config.classifier.kinds, search.trials - 1))
+        selection.run_untuned()
         blend = selection.choose(own_trials_only=True)
         return selection.find_fallback(blend) or selection.fit(blend)
 
@@ -81,45 +86,84 @@ class ModelSelection:
         self.config = config
         self.classifier = config.classifier
         self.search = config.search
-        self.table = load_table(FeatureCache(context, inputs), self.plan)
-        self.settings = inputs.settings
+        self.metric = self.search.choose_metric(bool(self.plan.training.fields))
+        self.table = load_table(FeatureCache(context, inputs), self.plan, self.metric)
         self.journal = Journal(context.run.journal_folder(self.table.key))
+
+    def count_own_trials(self, kind: Kind) -> int:
+        return len(self._list_own_trials(kind))
+
+    def _list_own_trials(self, kind: Kind) -> list[Trial]:
+        """Returns the finished trials of this searcher in this space."""
+        space, untuned = self._make_space(kind), self.classifier.first_trial(kind)
+        finished = self.journal.list_finished(kind, self.search.label)
+        return [trial for trial in finished if lies_in(trial, space, untuned)]
+
+    def list_tunable(self) -> list[Kind]:
+        return [kind for kind in self.classifier.kinds if self._make_space(kind)]
 
     def run_trials(self, targets: Mapping[Kind, int]) -> None:
         """Brings each classifier to its untuned trial plus its target of this searcher's."""
-        before = len(self.journal.trials)
-        for kind, target in targets.items():
-            untuned = self._list_untuned(kind)
-            lacks_untuned = self.journal.find(kind, untuned) is None
-            missing = target - len(self.journal.list_finished(kind, self.search.label))
-            if missing > 0 and make_space(kind, self.table.layout, self.search.fixed):
-                self._run_on_ray(kind, missing + lacks_untuned)
-            elif lacks_untuned:
-                self.journal.add(kind, UNTUNED, untuned, self._cross_validate(kind, untuned))
+        missing = {k: max(0, targets[k] - self.count_own_trials(k)) for k in self.list_tunable()}
+        due = sum(missing.values()) + sum(map(self._lacks_untuned, self.classifier.kinds))
+        self.context.pace.start_search(len(self.journal.trials), due, self.search.minutes)
+        self.add_trials(missing)
+        self.run_untuned()
+
+    def add_trials(self, counts: Mapping[Kind, int]) -> None:
+        """Runs so many trials of each classifier, which share any time that is left."""
+        before, pace = len(self.journal.trials), self.context.pace
+        kinds = [kind for kind, count in counts.items() if count]
+        for index, kind in enumerate(kinds):
+            until = time.time() + (pace.deadline - time.time()) / (len(kinds) - index)
+            if not pace.is_over():
+                self._run_on_ray(kind, counts[kind] + self._lacks_untuned(kind), until)
         if errors := [trial.error for trial in self.journal.trials[before:] if trial.error]:
             log.warning(f"{len(errors)} trials failed, the last with: {errors[-1]}")
 
+    def run_untuned(self) -> None:
+        """Runs each untuned trial that the journal lacks. It needs Tune only for callbacks."""
+        for kind in filter(self._lacks_untuned, self.classifier.kinds):
+            if self.search.callbacks or self.context.plugins.callbacks:
+                self._run_on_ray(kind, 1)
+            else:
+                untuned = self.classifier.first_trial(kind)
+                self.journal.add(kind, UNTUNED, untuned, self._cross_validate(kind, untuned))
+                self.context.pace.count_trial()
+
+    def _lacks_untuned(self, kind: Kind) -> bool:
+        return self.journal.find(kind, self.classifier.first_trial(kind)) is None
+
+    def choose_untuned(self) -> Blend:
+        firsts = {kind: self._find_untuned(kind).parameters for kind in self.classifier.kinds}
+        return choose_blend(self.table, [[self._load_member(*own)] for own in firsts.items()])
+
+    def _find_untuned(self, kind: Kind) -> Trial:
+        if first := self.journal.find(kind, self.classifier.first_trial(kind)):
+            return first
+        raise MitorayError(
+            f"The untuned {kind} trial failed, as {self.journal.folder} records."
+            f" Check classifier.{kind} in the configuration, and repeat the command."
+        )
+
     def choose(self, own_trials_only: bool) -> Blend:
-        """Blends the best trials: of all, or of those that the search's settings call for."""
-        untuned, best, has_rivals = [], [], False
+        """Blends the best trials: of all, or of those that the search's settings call for.
+
+        The untuned model stands unless the blend clearly beats it.
+        """
+        plain, best, has_rivals = self.choose_untuned(), [], False
         for kind in self.classifier.kinds:
-            first = self.journal.find(kind, self._list_untuned(kind))
-            if first is None:
-                raise MitorayError(
-                    f"The untuned {kind} trial failed, as {self.journal.folder} records."
-                    f" Check classifier.{kind} in the configuration, and repeat the command."
-                )
-            rivals = self._list_rivals(first, own_trials_only)
+            first = self._find_untuned(kind)
+            own = self._list_own_trials(kind)[: self.search.trials - 1]
+            rivals = own if own_trials_only else self._list_rivals(first)
             has_rivals |= bool(rivals)
-            untuned.append([self._load_member(kind, first.parameters)])
             chosen = pick_best([first, *rivals], self.search.averaged)
             best.append([self._load_member(kind, trial.parameters) for trial in chosen])
-        plain = choose_blend(self.table, untuned)
         if not has_rivals or self._count_rarest() < FEWEST_TO_RANK:
             return plain
         linear = None if "linear_share" in self.search.fixed else self._linear_logits
         tuned = choose_blend(self.table, best, linear)
-        return tuned if tuned.score > plain.score else plain
+        return tuned if tuned.beats(plain) else plain
 
     def _count_rarest(self) -> int:
         """Returns how many cells of the rarer class the folds score, without their copies."""
@@ -127,34 +171,44 @@ class ModelSelection:
         labels = self.table.labels[np.concatenate(list(images.values()))]
         return min(count_positives(list(images)), int(np.sum(~labels)))
 
-    def _list_rivals(self, untuned: Trial, own_trials_only: bool) -> list[Trial]:
+    def _list_rivals(self, untuned: Trial) -> list[Trial]:
         """Returns the other trials of a classifier that keep to the fixed settings."""
-        search = self.search
-        fixed = {(key, value) for key, value in untuned.parameters.items() if key in search.fixed}
-        searcher = search.label if own_trials_only else None
-        trials = self.journal.list_finished(untuned.classifier, searcher)
-        rivals = [t for t in trials if t is not untuned and fixed <= set(t.parameters.items())]
-        return rivals[: search.trials - 1] if own_trials_only else rivals
+        fixed = {own for own in untuned.parameters.items() if own[0] in self.search.fixed}
+        trials = self.journal.list_finished(untuned.classifier)
+        return [t for t in trials if t is not untuned and fixed <= set(t.parameters.items())]
 
     def find_better(self, current: Manifest) -> Output | None:
         """Returns the model of the best of all trials, if that clearly beats `current`."""
         best = self.choose(own_trials_only=False)
         if self.find_fallback(best):
-            log.info(
-                "Kept the bundle: on held-out images, the search fell short of the base model."
-            )
+            log.info("Kept the model: on held-out images, the search fell short of the base model.")
             return None
         scores = "on held-out images, the search has reached the base model"
         if current.origin.search_score is not None:  # or else it is the base model
-            members = current.ensemble.members
-            own = [self._load_member(m.kind, m.parameters, m.weight) for m in members]
-            earlier = Blend(self.table, own)
+            earlier = self._load_blend(current)
             scores = f"the search reached {best.score:.4f} against its {earlier.score:.4f}"
             if not best.beats(earlier):
-                log.info(f"Kept the bundle: {scores}, which is no gain beyond noise.")
+                log.info(f"Kept the model: {scores}, which is no gain beyond noise.")
                 return None
-        log.info(f"Replacing the bundle: {scores}. 'mitoray rollback' undoes it.")
+        log.info(f"A better model: {scores}.")
         return self.fit(best)
+
+    def _load_blend(self, model: Manifest) -> Blend:
+        members = [
+            self._load_member(m.kind, m.parameters, m.weight) for m in model.ensemble.members
+        ]
+        return Blend(self.table, members)
+
+    def match_blend(self, blend: Blend) -> list[Outcome]:
+        """Returns what a blend makes of the held-out images, with the networks' logits."""
+        return self._match_held_out(self._add_networks(blend)[1])
+
+    def match_model(self, model: Manifest) -> list[Outcome]:
+        """Returns what one of this table's models, or the base model, makes of those images."""
+        if model.origin.search_score is None and (rival := open_rival(self.inputs)):
+            samples = list(dict(self._calibration_images.images))
+            return predict_cached(self.context, rival, samples)
+        return self.match_blend(self._load_blend(model))
 
     def find_fallback(self, blend: Blend) -> Output | None:
         """Returns the base model if the blend does worse on held-out images, or cannot be tested.
@@ -169,7 +223,7 @@ class ModelSelection:
         slope, intercept, threshold = self._calibrate(scores)
         own = self._match_held_out(sigmoid(slope * scores + intercept))
         theirs = predict_cached(self.context, rival, [outcome.sample for outcome in own])
-        return choose_fallback(rival, theirs, own, threshold, self._measure)
+        return choose_fallback(rival, theirs, own, threshold, self.metric)
 
     def _match_held_out(self, probabilities: np.ndarray) -> list[Outcome]:
         """Returns the outcome of each calibration image, without its copies."""
@@ -181,11 +235,11 @@ class ModelSelection:
 
     def fit(self, blend: Blend) -> Output:
         """Fits the blend to all rows, and calibrates it on those that no network has seen."""
-        table, settings = self.table, self.settings
+        table, settings = self.table, self.inputs.settings
         weights, scores = self._add_networks(blend)
         slope, intercept, threshold = self._calibrate(scores)
         members, output = blend.fit(self.workers)
-        is_searched = self.search.name != "none" and self.plan.folds.groups
+        is_searched = self.search.name != NO_SEARCH and self.plan.folds.groups
         if is_searched and (rarest := self._count_rarest()) < FEWEST_TO_RANK:
             output.notes.append(
                 f"The folds score only {rarest} cells of one class, too few to rank the trials, so"
@@ -239,12 +293,8 @@ class ModelSelection:
         scores = scores[fold.predicted]
         slope, intercept = fit_calibration(scores, self.table.labels[fold.predicted])
         probabilities = sigmoid(slope * scores + intercept)
-        threshold = choose_threshold(probabilities, fold.positives, self._measure)
+        threshold = self.metric.choose_threshold(probabilities, fold.positives)
         return slope, intercept, threshold
-
-    @property
-    def _measure(self) -> str:
-        return "f1" if self.table.is_detection else "balanced_accuracy"
 
     def _add_networks(self, blend: Blend) -> tuple[dict[str, float], np.ndarray]:
         """Returns the weights of the networks' logits, and each row's score with them added.
@@ -255,9 +305,9 @@ class ModelSelection:
 
         def scale(factor: float) -> tuple[dict[str, float], np.ndarray]:
             own = {name: factor * weight for name, weight in weights.items()}
-            return own, add_networks(blend.scores, logits, own, self.settings)
+            return own, add_networks(blend.scores, logits, own, self.inputs.settings)
 
-        is_fixed = self.search.name == "none" or "segmenter_weight" in self.search.fixed
+        is_fixed = self.search.name == NO_SEARCH or "segmenter_weight" in self.search.fixed
         # Beside a referee, other labs did best with the weights left alone.
         if is_fixed or not weights or "referee" in weights or len(self._unseen_folds) < 2:
             return scale(1)
@@ -277,19 +327,30 @@ class ModelSelection:
             weights["backbone"] = 1.0
         return {name: w for name, w in weights.items() if name in self.table.cells.logits}
 
-    def _list_untuned(self, kind: Kind) -> Parameters:
-        return self.classifier.untuned(kind) | PLAIN_ROWS
+    def _make_space(self, kind: Kind) -> Space:
+        return make_space(kind, self.table.layout, self.search)
 
-    def _run_on_ray(self, kind: Kind, count: int) -> None:
+    def _run_on_ray(self, kind: Kind, count: int, until: float = math.inf) -> None:
         release_freed_memory()  # this process only waits, while the workers need it
         placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
-        from mitoray.training.tuner import JournalledSearcher, run_tuner  # once Ray has started
+        from mitoray.training.journalled import JournalledSearcher, Request  # once Ray has started
+        from mitoray.training.tuner import run_tuner
 
-        space = make_space(kind, self.table.layout, self.search.fixed)
-        untuned = self._list_untuned(kind)
-        seed = self.table.seed
-        searcher = JournalledSearcher(self.journal, kind, untuned, space, self.search, seed, count)
-        run_tuner(Objective(self.table, self.workers.device), searcher, placement)
+        context = self.context
+        request = Request(
+            kind=kind,
+            untuned=self.classifier.first_trial(kind),
+            space=self._make_space(kind),
+            count=count,
+            search=self.search,
+            seed=self.table.seed,
+            plugins=context.plugins,
+            is_over=lambda: time.time() >= until or context.pace.is_over(),
+        )
+        searcher = JournalledSearcher(self.journal, request)
+        searcher.listeners.append(context.pace.count_trial)
+        objective = Objective(self.table, self.workers.device)
+        run_tuner(objective, searcher, placement, context.run.folder)
 
     def _cross_validate(self, kind: MemberKind, parameters: Parameters) -> TrialResult:
         objective = Objective(self.table, self.workers.device)

@@ -3,7 +3,8 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from mitoray.inference.bundle import InferenceSettings, Networks
 from mitoray.inference.extractor import Extractor
 from mitoray.numerics import Curve
 from mitoray.storage import compute_key, read_whole, write_atomically
+from mitoray.training.activity import Pace
 from mitoray.training.config import merge_settings
 from mitoray.training.plan import Plan
+from mitoray.training.plugins import Plugins
 from mitoray.training.run import STAGE_OUTPUT, Record, Run
 
 
@@ -83,6 +86,17 @@ class Context:
     run: Run
     record: Record
     workers: Workers
+    plugins: Plugins = field(default_factory=Plugins)
+    pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pace = Pace(self.run)
+
+    def with_record(self, record: Record) -> "Context":
+        """Returns the context of the same command for other stages."""
+        other = copy(self)
+        other.record = record
+        return other
 
     def folder(self, stage: str) -> Path:
         return self.run.stage_folder(stage, self.record.stage_keys[stage])

@@ -10,7 +10,6 @@ import numpy as np
 import safetensors.numpy
 
 from mitoray.classifiers.kinds import (
-    SPACES,
     Kind,
     Learner,
     MemberKind,
@@ -19,13 +18,13 @@ from mitoray.classifiers.kinds import (
     make_learner,
 )
 from mitoray.device import openmp_threads, release_freed_memory
+from mitoray.domains import CACHED, Space, holds
 from mitoray.errors import MitorayError
 from mitoray.networks.config import ALL, FeatureLayout
 from mitoray.numerics import History
-from mitoray.search.swarm import Axis
 from mitoray.search.trials import Trial
 from mitoray.storage import write_atomically
-from mitoray.training.config import PLAIN_ROWS
+from mitoray.training.config import PLAIN_ROWS, SearchSettings, Values
 from mitoray.training.features import FeatureTable
 
 if TYPE_CHECKING:
@@ -35,13 +34,23 @@ MOST_SHARED_VALUES = 2 * 10**7
 """Of a larger table, a worker keeps only one choice of columns prepared."""
 
 
-def make_space(kind: Kind, layout: FeatureLayout, fixed: Sequence[str] = ()) -> dict[str, Axis]:
-    """Returns what trials vary: a classifier's parameters, its columns and its rows' weights."""
-    axes = SPACES[kind] | {"positive_weight": Axis(0.3, 4, log=True), "case_balance": Axis(0, 1)}
+def make_space(kind: Kind, layout: FeatureLayout, search: SearchSettings) -> Space:
+    """Returns what a classifier's trials vary, with the columns that the table has."""
+    space = search.find_trial_space(kind)
     for name, cached in (("layer", layout.layers), ("pool_um", layout.pools_um)):
-        if len(cached) > 1:
-            axes[name] = Axis.choice([ALL, *cached])
-    return {name: axis for name, axis in axes.items() if name not in fixed}
+        if space.get(name) == {"choice": CACHED}:
+            del space[name]
+            space |= {name: {"choice": [ALL, *cached]}} if len(cached) > 1 else {}
+    return space
+
+
+def lies_in(trial: Trial, space: Space, untuned: Parameters) -> bool:
+    """Tells whether a search of this space, around the untuned parameters, could draw a trial."""
+    own = trial.parameters
+    return own.keys() == {*untuned, *space} and all(
+        holds(space[name], value) if name in space else value == untuned[name]
+        for name, value in own.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -62,19 +71,30 @@ class Objective:
     device: str = "cpu"
     learners: dict[tuple[object, ...], Learner] = field(default_factory=dict)
 
+    @property
+    def folds(self) -> int:
+        return len(self.table.folds)
+
     def run_trial(
-        self, kind: MemberKind, parameters: Parameters, prune_below: Sequence[float] = ()
+        self,
+        kind: MemberKind,
+        parameters: Parameters,
+        prune_below: Sequence[float] = (),
+        earlier: TrialResult | None = None,
+        most_folds: int | None = None,
     ) -> TrialResult:
-        """Scores fold after fold, until the mean falls below that fold's `prune_below`."""
-        table = self.table
-        started = time.monotonic()
-        logits = np.zeros(len(table.labels), np.float32)
-        scores = []
-        for fold in range(len(table.folds)):
+        """Scores fold after fold, until the mean falls below that fold's `prune_below`.
+
+        It goes on from the `earlier` folds, if any, for up to `most_folds` more.
+        """
+        table, started = self.table, time.monotonic()
+        earlier = earlier or TrialResult([], np.zeros(len(table.labels), np.float32), 0, False)
+        scores, logits = earlier.fold_scores.copy(), earlier.logits.copy()
+        for fold in range(len(scores), len(table.folds))[:most_folds]:
             scores.append(self.score_fold(kind, parameters, fold, logits))
             if fold < len(prune_below) and np.mean(scores) < prune_below[fold]:
                 break
-        seconds = time.monotonic() - started
+        seconds = earlier.seconds + time.monotonic() - started
         return TrialResult(scores, logits, seconds, complete=len(scores) == len(table.folds))
 
     def score_fold(
@@ -122,12 +142,19 @@ class Objective:
 
 
 class Journal:
-    """The trials on one feature table: a small file each, from which a search resumes."""
+    """The trials on one feature table: a small file each, from which a search resumes.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    New trials get numbers past `last_number`, and the stages' `settings`.
+    """
+
+    def __init__(self, folder: Path, last_number: int = 0, settings: Values | None = None) -> None:
+        self.folder, self.last_number, self.settings = folder, last_number, settings or {}
         paths = sorted(folder.glob("trial-*.json"))
         self.trials = [Trial.model_validate_json(path.read_bytes()) for path in paths]
+
+    @property
+    def next_number(self) -> int:
+        return 1 + max(self.last_number, self.trials[-1].number if self.trials else 0)
 
     def add(
         self, kind: Kind, searcher: str, parameters: Parameters, end: TrialResult | str
@@ -135,7 +162,7 @@ class Journal:
         """Records a trial. `end` is its result, or the error that stopped it."""
         result = None if isinstance(end, str) else end
         trial = Trial(
-            number=self.trials[-1].number + 1 if self.trials else 1,
+            number=self.next_number,
             classifier=kind,
             searcher=searcher,
             parameters=parameters,
@@ -143,6 +170,7 @@ class Journal:
             fold_scores=result.fold_scores if result else [],
             seconds=round(result.seconds, 2) if result else 0,
             error=None if result else str(end),
+            settings=self.settings,
         )
         if result and result.complete:
             content = safetensors.numpy.save({"logits": result.logits})
@@ -171,15 +199,16 @@ class Journal:
 
 
 def tabulate_trials(trials: Sequence[Trial]) -> "DataFrame":
-    """Returns a row for each trial. A classifier's parameter has its configuration key."""
+    """Returns a row for each trial. Each setting has its configuration key."""
     from pandas import DataFrame
 
     first = ["number", "state", "score", "classifier", "searcher", "seconds", "error"]
     rows = [
         {name: getattr(trial, name) for name in first}
+        | trial.settings
         | {f"fold_{number}": score for number, score in enumerate(trial.fold_scores, start=1)}
         | {
-            name if name in PLAIN_ROWS else f"classifier.{trial.classifier}.{name}": value
+            f"classifier.{'' if name in PLAIN_ROWS else f'{trial.classifier}.'}{name}": value
             for name, value in trial.parameters.items()
         }
         for trial in trials

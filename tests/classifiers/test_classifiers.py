@@ -10,6 +10,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from mitoray.classifiers.dbn import RBM, DBNClassifier
 from mitoray.classifiers.kinds import SPACES, ClassifierSettings, load_scorer, make_learner
+from mitoray.domains import holds
 
 
 @pytest.mark.slow
@@ -86,7 +87,7 @@ def test_a_stored_classifier_separates_new_rows_and_repeats_with_its_seed(kind):
     features = np.random.default_rng(0).normal(size=(900, 12)).astype(np.float32)
     labels = features[:, 0] + features[:, 1] > 0
     parameters = ClassifierSettings().untuned(kind)
-    assert all(span.low <= parameters[name] <= span.high for name, span in SPACES[kind].items())
+    assert all(holds(domain, parameters[name]) for name, domain in SPACES[kind].items())
     assert parameters.keys() == SPACES[kind].keys()
     rows = make_learner(kind, lambda: features[:700], labels[:700], "cpu", 2)
     model = rows.fit(parameters, np.ones(700), seed=1)

@@ -20,7 +20,16 @@ from mitoray.cluster.watchdog import end
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count
 from mitoray.training.run import Run
-from tests.helpers import MITORAY, QUICK, as_in_a_terminal, free_port, socket_hosts, wait_for
+from tests.helpers import (
+    MITORAY,
+    QUICK,
+    TINY_BACKBONE,
+    as_in_a_terminal,
+    free_port,
+    set_flags,
+    socket_hosts,
+    wait_for,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -45,7 +54,7 @@ def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unse
     shards = [actor for actor in actors if actor.class_name == "_Worker" and actor.node_id]
     trials = [actor for actor in actors if actor.placement_group_id and actor.node_id]
     assert len({actor.node_id for actor in shards}) == len({a.node_id for a in trials}) == 2
-    assert len(trials) <= 4
+    assert len(trials) <= 4 and {actor.class_name for actor in trials} == {"xgboost_trials"}
     assert not any("GPU" in name for actor in actors for name in actor.required_resources)
     assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
 
@@ -75,6 +84,29 @@ def test_two_nodes_train_one_network_and_go_on_after_a_death(cluster, fields, un
     assert status.quality.f1 > 0.7
     assert Run(out).record().curves["Segmenter"].steps[-1] == 240
     assert not list_workers()
+
+
+def test_folds_train_side_by_side_once_an_earlier_command_has_ended(cluster, patches, tmp_path):
+    settings = TINY_BACKBONE | {"backbone.orientations": 1, "resources.cpus": 1}
+    flags = [*set_flags(settings), "--searcher=none", "--classifier=xgboost", "--device=cpu"]
+    words = ["crossval", patches, "--folds=2", "--out", tmp_path, f"--address={cluster.address}"]
+
+    def are_both(state):
+        with suppress(MitorayError):
+            return all(mitoray.status(tmp_path / f"fold-{n}").state == state for n in (1, 2))
+
+    with Workers(cluster.address, device="cpu") as earlier:
+        earlier.take_turn()
+        command = psutil.Popen([*MITORAY, *words, *flags], stdout=subprocess.PIPE)
+        wait_for(lambda: are_both("queued"))
+        time.sleep(2)
+        assert are_both("queued") and not list(tmp_path.glob("features/*"))
+    try:
+        wait_for(lambda: are_both("running"))
+        assert b"On 84 held-out images" in command.communicate(timeout=240)[0]
+    finally:
+        end([command])
+    assert are_both("done")
 
 
 def test_what_cannot_work_is_refused_before_any_work(cluster, fields, tmp_path):

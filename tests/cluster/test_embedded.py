@@ -57,7 +57,12 @@ def test_a_stopped_search_leaves_no_process_and_resumes_its_trials(own_run, stop
     wait_for(lambda: not running(family), 20)
     kept = {path: path.read_bytes() for path in own_run.glob("search/*/trial-*.json")}
     assert 11 < len(kept) < 61
-    assert not mitoray.status(own_run).stages["search"]
+    stopped = mitoray.status(own_run)
+    assert (stopped.state, stopped.trials_planned, stopped.stages["search"]) == (
+        "stopped",
+        61,
+        False,
+    )
     status = mitoray.tune(own_run, searcher="random", trials=60)
     assert (status.trials, status.failed_trials) == (61, 0)
     assert all(path.read_bytes() == content for path, content in kept.items())

@@ -11,6 +11,7 @@ import mitoray
 from mitoray import MitorayError
 from mitoray.data.discovery import read_folders
 from mitoray.evaluation.metrics import Outcome, Ranking
+from mitoray.evaluation.objectives import Metric
 from mitoray.inference.bundle import open_bundle, write_bundle
 from mitoray.training import network_stages
 from mitoray.training.base import measure_gain
@@ -95,7 +96,9 @@ def test_only_a_gain_that_most_images_share_is_clear():
         scores = (np.array([1.0, 0]) if i < good_images else np.array([0.0, 1]) for i in range(20))
         return Ranking([Outcome(sample(), None, own, np.array([0, -1]), 1) for own in scores])
 
-    assert [measure_gain(rank(10), rank(good))[1] for good in (20, 10, 5)] == [True, False, False]
+    assert [
+        measure_gain(rank(10), rank(good), Metric("average_precision"))[1] for good in (20, 10, 5)
+    ] == [True, False, False]
 
 
 @pytest.mark.slow

@@ -14,11 +14,11 @@ from mitoray.networks.config import ALL, FeatureLayout, select_columns
 from mitoray.search.trials import Trial
 from mitoray.training.config import PLAIN_ROWS, Config, SearchSettings
 from mitoray.training.ensembles import Blend, ScoredMember, choose_blend
+from mitoray.training.journalled import JournalledSearcher, Request
 from mitoray.training.run import Run
 from mitoray.training.selection import ModelSelection, SearchStage, pick_best
 from mitoray.training.stages import Context
 from mitoray.training.trials import Journal, Objective, TrialResult, make_space
-from mitoray.training.tuner import JournalledSearcher
 from tests.helpers import TINY_BACKBONE, write_patches
 
 UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
@@ -84,9 +84,8 @@ def test_a_hopeless_trial_stops_and_the_segmenter_cannot_flatter_one(table):
 
 def test_the_searcher_prunes_and_a_resumed_one_remembers_pruned_trials(table, tmp_path):
     def make_searcher():
-        space = make_space("xgboost", table.layout)
-        journal = Journal(tmp_path)
-        return JournalledSearcher(journal, "xgboost", UNTUNED, space, SearchSettings(), 0, 5)
+        space = make_space("xgboost", table.layout, search := SearchSettings())
+        return JournalledSearcher(Journal(tmp_path), Request("xgboost", UNTUNED, space, 5, search))
 
     first, prune_below = make_searcher(), []
     for number, scores in enumerate([[0.8] * 3, [0.7] * 3, [0.9] * 3, [0.6] * 3, [0.1]]):
