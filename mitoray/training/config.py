@@ -95,7 +95,7 @@ class SearchSettings(Settings):
     @classmethod
     def _check_name(cls, name: str) -> str:
         if name not in (known := [*SWARMS, *TUNE_SEARCHERS, NO_SEARCH]) and name != CUSTOM:
-            raise ValueError(f"it is not one of {', '.join(known)}")
+            raise ValueError(f"it is not one of {', '.join(map(repr, known))}")
         return name
 
     @field_validator("space", mode="before")
