@@ -1,6 +1,7 @@
 """Search spaces as plain data: each key has a domain in Ray Tune's words, as {randint: [2, 11]}."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -42,6 +43,8 @@ def read_space(values: Mapping[str, Any]) -> Space:
 def _read_value(value: Any, key: str) -> Any:
     if type(value).__module__.startswith("ray.tune"):
         value = _describe(value)
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
+        return float(value)  # YAML reads 1e-4 as text
     if not isinstance(value, Mapping):
         return value
     if not is_domain(value):
@@ -81,7 +84,7 @@ def _read_bounds(word: str, arguments: Any, key: str) -> list[float]:
         + ", all above 0" * ("log" in word)
     )
     try:
-        numbers = list(map(float, arguments))  # YAML reads 1e-4 as text
+        numbers = list(map(float, arguments))
         low, high, *step = numbers
     except (TypeError, ValueError):
         raise fault from None
@@ -137,6 +140,15 @@ def list_extremes(domain: Domain) -> list[Any]:
         return [arguments[0], arguments[1] - (word in ("randint", "lograndint"))]
     options = [] if arguments == CACHED else arguments
     return [_fill(option, lambda _, own: list_extremes(own)[0]) for option in options]
+
+
+def list_probes(domain: Domain) -> list[Any]:
+    """Returns values that a setting must take to have this domain: its extremes, and a fraction."""
+    extremes = list_extremes(domain)
+    if not next(iter(domain)).endswith("uniform"):
+        return extremes
+    low, high = extremes
+    return [low, high, low + (high - low) / math.pi]
 
 
 def holds(domain: Domain, value: Any) -> bool:

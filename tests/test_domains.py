@@ -34,7 +34,7 @@ def test_a_choice_may_hold_settings_and_further_domains():
 
 def test_a_later_domain_replaces_an_earlier_one_and_a_space_the_default():
     first = {"search.space": {"classifier.xgboost.gamma": {"uniform": [0, 1]}}}
-    later = {"search.space.classifier.xgboost.gamma": {"choice": [1, 2]}}
+    later = {"search.space.classifier.xgboost.gamma": {"choice": [1, "2e0"]}}
     space = resolve(merge_settings({}, first, later)).search.space
     assert space == {"classifier.xgboost.gamma": {"choice": [1, 2]}}
     assert resolve(resolve({}).model_dump(mode="json")).search.space == DEFAULT_SPACE
@@ -46,7 +46,7 @@ def test_a_later_domain_replaces_an_earlier_one_and_a_space_the_default():
         ("backbone.nmae", {"choice": ["a"]}, "Did you mean 'name'"),
         ("classifier.xgboost.gama", {"uniform": [0, 1]}, "'gama' is not one of .*gamma"),
         ("classifier.xgboost.subsample", {"uniform": [0.5, 2]}, "subsample' cannot be 2"),
-        ("classifier.xgboost.max_depth", {"uniform": [1, 2.5]}, "max_depth' cannot be 2.5"),
+        ("classifier.xgboost.max_depth", {"uniform": [1, 3]}, "max_depth' cannot be 1.6"),
         ("classifier.xgboost.max_depth", {"randint": [5, 2]}, r"needs \[low, high\]"),
         ("classifier.xgboost.max_depth", [1, 2], "has no domain"),
         ("classifier.xgboost.max_depth", {"grid_search": [1, 2]}, "has no domain"),

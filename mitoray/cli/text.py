@@ -73,6 +73,7 @@ def evaluation(result: Evaluation) -> str:
         lines.append(f"{'Count error':<19}{_figure(result, 'count_error')} of the truth, by case")
         if scores := result.score_agreement:
             lines.append(f"{'Scores agree':<19}in {scores.agreeing} of {scores.cases} cases")
+    if result.segmenter_f1 is not None:
         lines.append(f"{'Segmenter alone':<19}F1 {_figure(result, 'segmenter_f1')}")
     if result.mpp:
         lines.append(f"{'Resolution':<19}{', '.join(map(str, result.mpp))} µm/px")

@@ -14,7 +14,6 @@ from pydantic import BaseModel
 
 from mitoray.errors import MitorayError
 from mitoray.storage import read_if_present, write_atomically
-from mitoray.training.config import MOST_TRIALS
 from mitoray.training.run import Run
 
 ACTIVITY, STOP = "activity.json", "stop"
@@ -68,7 +67,7 @@ class Pace:
         """Starts the clock for `due` trials, beside those that the run has."""
         self.started_at, self.due, self.done = time.time(), due, 0
         self.deadline = self.started_at + 60 * minutes if minutes else math.inf
-        self.planned = known + due if due < MOST_TRIALS - 1 else None
+        self.planned = None if minutes else known + due
 
     def count_trial(self) -> None:
         self.done += 1

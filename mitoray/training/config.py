@@ -16,7 +16,7 @@ from mitoray.classifiers.kinds import (
     Parameters,
 )
 from mitoray.cluster.placement import Resources
-from mitoray.domains import CACHED, Space, flatten_keys, is_domain, list_extremes, read_space
+from mitoray.domains import CACHED, Space, flatten_keys, is_domain, list_probes, read_space
 from mitoray.errors import UsageError
 from mitoray.evaluation.objectives import ONLY_FOR, Metric, MetricName
 from mitoray.inference.bundle import PRETRAINED
@@ -319,6 +319,6 @@ def check_config(values: Values) -> Config:
     config = validate(Config, values, "Configuration")
     others = config.model_dump(exclude=set(NEVER_SEARCHED))
     for key, domain in config.search.space.items():
-        for value in list_extremes(domain):
+        for value in list_probes(domain):
             validate(Config, merge_settings(others, {key: value}), "search.space")
     return config

@@ -55,6 +55,7 @@ def train_run(
     plugins.check(plan.config.search, run.folder)
     with Workers(address, plan.config.resources, device) as workers:
         context = Context(run, record, workers, plugins)
+        context.pace.planned = _count_planned(plan)
         due = _prepare_stages(list_stages(plan), context, needs_test_images=True)
         workers.announce_device()
         with run.lock():
@@ -69,9 +70,8 @@ def train_run(
                 _run_stages(due, context)
                 if not record.journal and SearchStage.name in record.stage_keys:
                     record.journal = _find_journal(context)
-                if before and before.manifest.origin.recipe == record.recipe:
-                    # It is the one to be made, or a better one from `tune`.
-                    context, bundle = context.with_record(_carry_on(earlier, record)), before
+                if before and (kept := _carry_on(earlier, record, before.manifest)):
+                    context, bundle = context.with_record(kept), before
                 else:
                     context, output = _complete_search(context)
                     bundle = pack(context, output)
@@ -81,18 +81,27 @@ def train_run(
         report_replacement(before, earlier, context.record)
 
 
+def _count_planned(plan: Plan) -> int | None:
+    search = plan.config.search
+    each = search.trials if search.name != NO_SEARCH and plan.folds.groups else 1
+    return None if search.minutes else each * len(plan.config.classifier.kinds)
+
+
 def _recall_variants(run: Run, record: Record) -> list[Variant]:
     """Returns the variants that an interrupted training with the same recipe has tried."""
     earlier = run.read_pending() or (run.record() if run.record_path.exists() else None)
     return earlier.variants if earlier and earlier.recipe == record.recipe else []
 
 
-def _carry_on(earlier: Record, asked: Record) -> Record:
-    """Returns the record of a model that a repeated training keeps, with the new test data."""
-    if earlier.stage_keys == asked.stage_keys:
-        kept = ("curves", "model_notes", "variants", "metric")
-        update = {name: getattr(earlier, name) for name in kept}
-        return asked.model_copy(update=update | {"journal": earlier.journal or asked.journal})
+def _carry_on(earlier: Record, asked: Record, model: Manifest) -> Record | None:
+    """Returns the record of the run's model, if that is the one asked for, or better."""
+    made_by = model.origin.recipe
+    if made_by == asked.recipe:
+        kept = ["curves", "model_notes"]
+        kept += ["journal", "metric", "variants"] * (earlier.recipe == asked.recipe)
+        return asked.model_copy(update={name: getattr(earlier, name) for name in kept})
+    if (made_by, asked.recipe) != (earlier.recipe, earlier.varied_from):
+        return None
     outside = {name: getattr(asked.config, name) for name in ("data", "test", "resources")}
     config = earlier.config.model_copy(update=outside)
     return earlier.model_copy(
@@ -213,7 +222,8 @@ def _adopt(context: Context, selection: ModelSelection, model: Output) -> tuple[
     own, record = context.record, selection.context.record
     if record is not own:
         kept = {name: getattr(own.config, name) for name in ("search", "resources")}
-        update = {name: getattr(own, name) for name in ("recipe", "variants", "predates_base")}
+        update = {name: getattr(own, name) for name in ("variants", "predates_base")}
+        update["varied_from"] = own.varied_from or own.recipe
         record = record.model_copy(
             update=update | {"config": record.config.model_copy(update=kept)}
         )

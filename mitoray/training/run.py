@@ -60,6 +60,7 @@ class Record(Plan):
     format_version: int = FORMAT_VERSION
     stage_keys: dict[str, str]
     recipe: str
+    varied_from: str = ""  # the recipe that `train` was given, if a search chose other stages
     journal: str = ""
     metric: Metric | None = None
     variants: list[Variant] = []

@@ -105,6 +105,8 @@ class ModelSelection:
     def run_trials(self, targets: Mapping[Kind, int]) -> None:
         """Brings each classifier to its untuned trial plus its target of this searcher's."""
         missing = {k: max(0, targets[k] - self.count_own_trials(k)) for k in self.list_tunable()}
+        if not missing and any(targets.values()):
+            log.warning(f"search.space leaves the {self.classifier.name} nothing to vary.")
         due = sum(missing.values()) + sum(map(self._lacks_untuned, self.classifier.kinds))
         self.context.pace.start_search(len(self.journal.trials), due, self.search.minutes)
         self.add_trials(missing)

@@ -104,20 +104,20 @@ class PipelineSearch:
         return (self.own, better) if better else None
 
     def _start(self) -> None:
-        """Scores the run's own stages, and tells a new searcher of the variants tried so far."""
-        own = self.own
+        """Scores the run's own stages, and goes on from the best variant so far."""
+        own, record = self.own, self.record
+        record.variants = [variant for variant in record.variants if variant.score is not None]
         self.reference = own.match_blend(own.choose_untuned())
         self.best_score = self.own_score = self.metric.score(Ranking(self.reference))
         values = dict(flatten_keys(own.config.model_dump(mode="json")))
         own.journal.settings = settings = {key: values[key] for key in self.space if key in values}
-        if all(variant.journal != own.table.key for variant in self.record.variants):
+        if all(variant.journal != own.table.key for variant in record.variants):
             self._add(Variant(settings=settings, journal=own.table.key, score=self.own_score))
-        seed = own.table.seed + len(self.record.variants)
+        seed = own.table.seed + len(record.variants)
         self.searcher = self.context.plugins.make_searcher(own.search, list_axes(self.space), seed)
-        scored = [variant for variant in self.record.variants if variant.score is not None]
-        self.stages.scores = [variant.score or 0 for variant in scored]
-        leader = max(scored, key=lambda variant: variant.score or 0)
-        if leader.journal != own.table.key and (leader.score or 0) > self.own_score:
+        self.stages.scores = [variant.score or 0 for variant in record.variants]
+        leader = max(record.variants, key=lambda variant: variant.score or 0)
+        if (leader.score or 0) > self.own_score:
             self._evaluate(leader.settings)
 
     def _try_variant(self) -> bool:

@@ -30,7 +30,10 @@ def one_ray():
         yield
 
 
-def test_a_file_sets_the_space_and_the_metric_and_tunes_own_parts_run_it(own_run, tmp_path):
+def test_a_file_sets_the_space_and_the_metric_and_tunes_own_parts_run_it(
+    own_run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
 
     assert yaml.safe_load((own_run / "config.yaml").read_text())["search"]["space"] == DEFAULT_SPACE
