@@ -33,6 +33,7 @@ from mitoray.training.ensembles import (
     is_clear_gain,
 )
 from mitoray.training.features import NETWORK_STAGES, FeatureCache, Fold, load_table
+from mitoray.training.history import read_trials
 from mitoray.training.stages import Context, Output, Stage
 from mitoray.training.trials import Journal, Objective, TrialResult, lies_in, make_space
 
@@ -108,9 +109,14 @@ class ModelSelection:
         if not missing and any(targets.values()):
             log.warning(f"search.space leaves the {self.classifier.name} nothing to vary.")
         due = sum(missing.values()) + sum(map(self._lacks_untuned, self.classifier.kinds))
-        self.context.pace.start_search(len(self.journal.trials), due, self.search.minutes)
+        self.start_clock(due)
         self.add_trials(missing)
         self.run_untuned()
+
+    def start_clock(self, due: int) -> None:
+        """Starts the search's time, for so many trials beside those that the run has."""
+        known = len(read_trials(self.context.run, self.context.record))
+        self.context.pace.start_search(known, due, self.search.minutes)
 
     def add_trials(self, counts: Mapping[Kind, int]) -> None:
         """Runs so many trials of each classifier, which share any time that is left."""

@@ -17,7 +17,7 @@ from mitoray.progress import log
 from mitoray.search.trials import UNTUNED
 from mitoray.training.base import measure_gain
 from mitoray.training.config import Values
-from mitoray.training.history import find_last_number, read_trials
+from mitoray.training.history import find_last_number
 from mitoray.training.plugins import SCORE
 from mitoray.training.run import Variant
 from mitoray.training.selection import ModelSelection
@@ -73,9 +73,7 @@ class PipelineSearch:
     def run(self, trials: int) -> None:
         """Adds trials, until there are so many more, the time is over or nothing is left to try."""
         pace = self.context.pace
-        pace.start_search(
-            len(read_trials(self.context.run, self.record)), trials, self.own.search.minutes
-        )
+        self.own.start_clock(trials)
         self.own.journal = self._open_journal(self.own, {})
         self.own.run_untuned()
         self._start()
