@@ -100,7 +100,7 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     assert subprocess.check_output(where, text=True, **outside).startswith(str(tmp_path))
     result = cli("demo", **outside)
     assert result.returncode == 0, result.stderr
-    assert float(re.search(r"34 mitoses: (\S+)\. ", result.stdout)[1]) >= 0.65
+    assert float(re.search(r"34 mitoses: (\S+)\. ", result.stdout)[1]) >= 0.7
     assert "in 8 trials" in result.stdout
     assert int(re.search(r"found (\d+) in the same field", result.stdout)[1]) > 5
     assert (tmp_path / "work/mitoray-demo/detections/mitoses.overview.jpg").stat().st_size > 10**5

@@ -19,16 +19,16 @@ def test_jobs_train_and_detect_between_storage_uris_from_no_worker(bucket, field
     data, frames = upload(fields, f"{bucket}/job/fields"), upload(unseen, f"{bucket}/job/frames")
     run, results = f"{bucket}/job/run", f"{bucket}/job/results"
     job = ["--runtime-env=jobs/offline.yaml", "--", "sh"]
-    quick = set_flags(QUICK | {"segmenter.steps": 60, "search.name": "ahba", "search.trials": 6})
+    quick = set_flags(QUICK | {"segmenter.steps": 60})
     with private_ray() as home, AutoscaledCluster(home, {"CPU": 1}) as cluster:
         assert not cluster.workers()
         trained = cluster.submit(*job, "jobs/default.sh", data, "--out", run, *quick)
         assert trained.returncode == 0, trained.stdout
         assert "Device: cpu" in trained.stdout
+        tuned = cluster.submit(*job, "jobs/tune.sh", run, "--trials", "5")
+        assert tuned.returncode == 0 and len(mitoray.trials(run)) == 6, tuned.stdout
         assert len(cluster.workers()) == 2
         assert socket_hosts(cluster.processes()) == {"127.0.0.1"}
-        tuned = cluster.submit(*job, "jobs/tune.sh", run, "--trials", "2")
-        assert tuned.returncode == 0 and len(mitoray.trials(run)) == 8, tuned.stdout
         detected = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", results)
         assert detected.returncode == 0, detected.stdout
         doomed = cluster.submit(*job, "jobs/detect.sh", run, frames, "--out", "results")

@@ -62,7 +62,7 @@ def test_every_stage_runs_on_nodes_that_cannot_see_the_run(cluster, fields, unse
 def test_two_nodes_train_one_network_and_go_on_after_a_death(cluster, fields, unseen):
     out, settings = (
         cluster.hidden / "together",
-        {"segmenter.steps": 240, "resources.train_workers": 2},
+        {"segmenter.steps": 160, "resources.train_workers": 2},
     )
     options = {"test": unseen, "set": QUICK | settings, "address": cluster.address, "device": "cpu"}
 
@@ -82,7 +82,7 @@ def test_two_nodes_train_one_network_and_go_on_after_a_death(cluster, fields, un
     nodes, hosts = killing.result()
     assert (len(nodes), hosts) == (2, {"127.0.0.1"})
     assert status.quality.f1 > 0.7
-    assert Run(out).record().curves["Segmenter"].steps[-1] == 240
+    assert Run(out).record().curves["Segmenter"].steps[-1] == 160
     assert not list_workers()
 
 

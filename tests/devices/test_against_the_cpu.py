@@ -132,8 +132,8 @@ def test_several_workers_share_the_device(trained, device, data, timed):
 
 @pytest.mark.ray
 def test_two_workers_train_one_network(trained, device, data, timed):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+    if device != "cuda" or torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs; the cluster's tests do this on CPUs")
     options = {"test": data / "test", "set": QUICK | {"resources.train_workers": 2}}
     with timed("Training default on 2 workers", device):
         status = mitoray.train(data / "train", out=data / "together", device=device, **options)

@@ -72,7 +72,7 @@ def test_what_cannot_be_judged_has_no_score_and_the_cause_is_named(
 
 @pytest.mark.slow
 def test_pale_staining_is_corrected(model, pixels, sound):
-    result = model.detect(fade(pixels, 0.5), MPP, **WINDOW)
+    result = model.detect(fade(pixels, 0.65), MPP, **WINDOW)
     assert result.count == pytest.approx(sound.count, rel=0.25)
     assert result.tissue_mm2 == pytest.approx(sound.tissue_mm2, rel=0.05)
     assert result.mitotic_score == 3

@@ -153,7 +153,7 @@ def test_the_papers_literal_settings_in_the_docs_train(patches, tmp_path):
 @pytest.mark.ray
 def test_a_failed_trial_is_recorded_and_never_becomes_the_model(patches, tmp_path):
     settings = TINY_BACKBONE | {"classifier.dbn.learning_rate": 1e30}
-    with pytest.raises(MitorayError, match="untuned dbn trial failed"):
+    with pytest.raises(MitorayError, match=r"dbn diverged. Lower classifier.dbn.learning_rate"):
         mitoray.train(patches, out=tmp_path, set=settings, classifier="dbn", trials=2)
     status = mitoray.status(tmp_path)
     assert (status.trials, status.failed_trials, status.model) == (2, 1, None)
