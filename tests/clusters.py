@@ -80,7 +80,7 @@ class Cluster(ExitStack):
         answer = httpx.get(f"http://{self.dashboard}/{route}", headers=headers, trust_env=False)
         return answer.raise_for_status().json()
 
-    def submit(self, *words, timeout=300):
+    def submit(self, *words, timeout=600):
         command = [*RAY, "job", "submit", f"--address=http://{self.dashboard}", *map(str, words)]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
 

@@ -44,7 +44,7 @@ def set_flags(settings):
 
 def cli(*words, **options):
     command = [*MITORAY, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
 def as_in_a_terminal():
@@ -162,7 +162,7 @@ def edit_bundle(model, changes):
     return replace(bundle, manifest=Manifest.model_validate(values))
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=360):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

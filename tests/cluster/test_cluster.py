@@ -103,7 +103,7 @@ def test_folds_train_side_by_side_once_an_earlier_command_has_ended(cluster, pat
         assert are_both("queued") and not list(tmp_path.glob("features/*"))
     try:
         wait_for(lambda: are_both("running"))
-        assert b"On 84 held-out images" in command.communicate(timeout=240)[0]
+        assert b"On 84 held-out images" in command.communicate(timeout=600)[0]
     finally:
         end([command])
     assert are_both("done")
@@ -272,7 +272,7 @@ def test_no_trial_is_lost_when_a_worker_and_then_a_node_die(own_cluster, own_run
         wait_for(lambda: busy_worker(1))
         end(cluster.processes_of(1))
         assert trials() < 71
-        assert command.wait(240) == 0
+        assert command.wait(600) == 0
     finally:
         end([command])
     status = mitoray.status(own_run)

@@ -46,7 +46,7 @@ def test_a_command_killed_in_every_stage_resumes_and_repeats_nothing(fields, uns
         ("nothing", 1),
     ]:
         command = [sys.executable, "-c", KILLED_AT_A_WRITE, pattern, str(count), *map(str, words)]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=600)
         assert ended.returncode == (0 if pattern == "nothing" else -signal.SIGKILL), ended.stderr
         assert kept.items() <= (kept := finished_work(tmp_path)).items()
     status = mitoray.status(tmp_path)

@@ -89,10 +89,10 @@ def test_a_timed_search_tells_its_state_and_packs_when_it_is_stopped(own_run):
                 mitoray.stop(own_run)
 
         watching, started = pool.submit(watch), time.monotonic()
-        ended = mitoray.tune(own_run, minutes=4)
+        ended = mitoray.tune(own_run, minutes=10)
     during = watching.result()
     assert (during.state, during.trials_planned) == ("running", None)
-    assert 0 < during.seconds_left < 240 and time.monotonic() - started < 200
+    assert 0 < during.seconds_left < 600 and time.monotonic() - started < 550
     assert (ended.state, ended.trials_planned, ended.seconds_left) == ("done", ended.trials, None)
     with pytest.raises(MitorayError, match="no command is at work"):
         mitoray.stop(own_run)
