@@ -12,7 +12,9 @@ def as_points(values: Any = ()) -> np.ndarray:
 
 def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Returns the distance of each pair, shape (len(a), len(b))."""
-    return np.hypot(a[:, None, 0] - b[None, :, 0], a[:, None, 1] - b[None, :, 1])
+    across = a[:, None, 0] - b[None, :, 0]  # mypy takes minutes over these as arguments
+    down = a[:, None, 1] - b[None, :, 1]
+    return np.hypot(across, down)
 
 
 def nearest_distance(points: np.ndarray, others: np.ndarray) -> np.ndarray:
