@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Protocol, cast
@@ -258,27 +258,40 @@ def _take_lease(path: Path, name: str) -> bool:
 
 
 @contextmanager
+def repeat_in_background(job: Callable[[], None], pause_s: float) -> Iterator[None]:
+    """Calls `job` after every pause, until the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(pause_s):
+            job()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@contextmanager
 def _lease_object(path: Path, wait: bool) -> Iterator[None]:
     name = uuid.uuid4().hex
-    done = threading.Event()
     while not _take_lease(path, name):
         if not wait:
             raise _in_use(path)
 
     def beat() -> None:
-        while not done.wait(BEAT_S):
-            with suppress(Exception):  # the command's own writes report a store that is down
-                if not _read(path).startswith(name):
-                    _lost_leases.add(path.parent)
-                write_atomically(path, f"{name} {time.monotonic_ns()}")
+        with suppress(Exception):  # the command's own writes report a store that is down
+            if not _read(path).startswith(name):
+                _lost_leases.add(path.parent)
+            write_atomically(path, f"{name} {time.monotonic_ns()}")
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
     try:
-        yield
+        with repeat_in_background(beat, BEAT_S):
+            yield
     finally:
-        done.set()
-        heart.join()
         _lost_leases.discard(path.parent)
         if _read(path).startswith(name):
             path.unlink()

@@ -3,7 +3,6 @@
 import math
 import os
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +11,7 @@ from typing import Literal
 import psutil
 from pydantic import BaseModel
 
-from mitoray.errors import MitorayError
-from mitoray.storage import read_if_present, write_atomically
+from mitoray.storage import read_if_present, repeat_in_background, write_atomically
 from mitoray.training.run import Run
 
 ACTIVITY, STOP = "activity.json", "stop"
@@ -79,21 +77,12 @@ class Pace:
     @contextmanager
     def announce(self) -> Iterator[None]:
         """Keeps the run's activity up to date for the block. The run must be locked."""
-        ended = threading.Event()
-
-        def beat() -> None:
-            while not ended.wait(BEAT_S):
-                self._write()
-
         (self.run.folder / STOP).unlink(missing_ok=True)
         self._write()
-        heart = threading.Thread(target=beat, daemon=True)
-        heart.start()
         try:
-            yield
+            with repeat_in_background(self._write, BEAT_S):
+                yield
         finally:
-            ended.set()
-            heart.join()
             self.state = "stopped"
             self._write()
         for name in ACTIVITY, STOP:
@@ -113,5 +102,5 @@ class Pace:
             trials_planned=self.planned,
             ends_at=ends_at if ends_at < math.inf else None,
         )
-        with suppress(MitorayError):  # the command's own writes report a full disk
+        with suppress(Exception):  # the command's own writes report a store that is down or full
             write_atomically(self.run.folder / ACTIVITY, activity.model_dump_json())
