@@ -48,7 +48,7 @@ TUNE_SEARCHERS = {
     "ax": "ax",
     "hebo": "hebo",
 }
-"""Tune's own searchers that need no arguments and take any domain, and the library of each."""
+"""Tune's own searchers that can be named, and the library of each."""
 
 CUSTOM, NO_SEARCH = "custom", "none"
 
