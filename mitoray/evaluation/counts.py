@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from mitoray.evaluation.metrics import Outcome, Verdict
+from mitoray.evaluation.metrics import Outcome, Verdict, sum_counts
 from mitoray.inference.grading import ErrorRates, mitotic_score
 from mitoray.inference.quality import Condition
 from mitoray.inference.results import WINDOW_MM2
@@ -91,7 +91,7 @@ def measure_errors(
     earlier: ErrorRates, outcomes: Sequence[Outcome], threshold: float
 ) -> ErrorRates:
     """Returns a model's error rates on fields that it has not seen."""
-    tp, fn, fp, _ = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
+    tp, fn, fp, _ = sum_counts(outcomes, threshold)
     return earlier.refit(tp, fp, tp + fn, sum(outcome.sample.area_mm2 for outcome in outcomes))
 
 

@@ -53,6 +53,11 @@ def match_outcome(sample: Sample, points_um: np.ndarray, scores: np.ndarray) -> 
     return Outcome(sample, points_um, scores, found, len(sample.positives_um))
 
 
+def sum_counts(outcomes: Sequence[Outcome], threshold: float) -> list[int]:
+    """Returns TP, FN, FP and TN of all the images together."""
+    return list(np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist())
+
+
 def label_candidates(sample: Sample, points_um: np.ndarray) -> np.ndarray:
     """Returns which points lie on a positive cell. Unlike in a matching, several may share one."""
     return nearest_distance(points_um, sample.positives_um) <= MATCH_RADIUS_UM

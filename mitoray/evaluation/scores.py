@@ -27,6 +27,7 @@ from mitoray.evaluation.metrics import (
     calibration_error,
     count_metrics,
     match_outcome,
+    sum_counts,
 )
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.candidates import Cells
@@ -176,7 +177,7 @@ def compute_figures(
 ) -> dict[str, object]:
     """Returns the fields of `Scores`. Images of one unit are resampled together."""
     drawn = draw_figures(outcomes, threshold, units, ranked)
-    tp, fn, fp, tn = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0).tolist()
+    tp, fn, fp, tn = sum_counts(outcomes, threshold)
     patches = isinstance(outcomes[0].sample, Patch)
     totals = {"images": len(outcomes), "tp": tp, "fn": fn, "fp": fp, "tn": tn if patches else None}
     figures = {name: float(values[0]) for name, values in drawn.items()}
@@ -234,8 +235,7 @@ class Assessment:
     @property
     def counts(self) -> list[int]:
         """TP, FN, FP and TN at the evaluation's threshold."""
-        threshold = self.evaluation.threshold
-        return list(np.sum([own.count(threshold) for own in self.outcomes], axis=0).tolist())
+        return sum_counts(self.outcomes, self.evaluation.threshold)
 
 
 def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> None:
@@ -327,7 +327,7 @@ def summarise(
 
 def _score_segmenter(outcomes: list[Outcome], threshold: float) -> dict[str, object]:
     ranking = Ranking(outcomes)
-    counts = np.sum([outcome.count(threshold) for outcome in outcomes], axis=0)
+    counts = sum_counts(outcomes, threshold)
     return {
         "candidate_recall": float(ratio(ranking.tp.max(initial=0), ranking.positives)),
         "segmenter_f1": float(count_metrics(*counts)["f1"]),
