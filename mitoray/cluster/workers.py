@@ -109,11 +109,12 @@ class Workers(ExitStack):
             return
         from mitoray.cluster.turns import take_turn
 
-        capacity, wanted, share = self.capacity(), self.resources, 1.0
+        self.connect()
+        wanted, share = self.resources, 1.0
         if wanted.workers and wanted.cpus:
             gpus = (wanted.gpus or 1) if self.device == "cuda" else 0
             most = max(wanted.workers, wanted.train_workers or 1)
-            share = min(1, most / max(1, capacity.room(wanted.cpus, gpus)))
+            share = min(1, most / max(1, self.capacity().room(wanted.cpus, gpus)))
         self.enter_context(take_turn(share))
 
     def capacity(self) -> Capacity:

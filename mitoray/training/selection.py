@@ -71,7 +71,8 @@ class SearchStage(Stage):
         search = self.config.search
         if search.name != NO_SEARCH and self.plan.folds.groups and not search.stage_space:
             selection.run_trials(dict.fromkeys(self.config.classifier.kinds, search.trials - 1))
-        selection.run_untuned()
+        else:
+            selection.run_untuned()
         blend = selection.choose(own_trials_only=True)
         return selection.find_fallback(blend) or selection.fit(blend)
 
@@ -162,8 +163,10 @@ class ModelSelection:
         plain, best, has_rivals = self.choose_untuned(), [], False
         for kind in self.classifier.kinds:
             first = self._find_untuned(kind)
-            own = self._list_own_trials(kind)[: self.search.trials - 1]
-            rivals = own if own_trials_only else self._list_rivals(first)
+            if own_trials_only:
+                rivals = self._list_own_trials(kind)[: self.search.trials - 1]
+            else:
+                rivals = self._list_rivals(first)
             has_rivals |= bool(rivals)
             chosen = pick_best([first, *rivals], self.search.averaged)
             best.append([self._load_member(kind, trial.parameters) for trial in chosen])
