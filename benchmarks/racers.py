@@ -106,10 +106,8 @@ def in_process(table: FeatureTable, out: Path, trials: int) -> None:
 
     def score(trial: optuna.Trial) -> float:
         objective = vars(own).setdefault("objective", Objective(table))
-        parameters, scores = (
-            UNTUNED | {name: suggest(trial, name, space[name]) for name in space},
-            [],
-        )
+        parameters = UNTUNED | {name: suggest(trial, name, space[name]) for name in space}
+        scores = []
         logits = np.zeros(len(table.labels), np.float32)
         for fold in range(len(table.folds)):
             scores.append(objective.score_fold("xgboost", parameters, fold, logits))
