@@ -27,17 +27,39 @@ class Settings(BaseModel):
         return kind(**self.model_dump(include=set(kind.model_fields)))
 
 
-def parse_yaml(text: str, source: object) -> Any:
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).lower()) in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f"'{key.value}' is given a second time in line {line}")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+class _TextLoader(_Loader):
+    """Keeps values as they are written, so that the labels `no` and `01` stay what they are."""
+
+    yaml_implicit_resolvers = {
+        start: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def parse_yaml(text: str, source: object, as_text: bool = False) -> Any:
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
+        return yaml.load(text, _TextLoader if as_text else _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
         raise UsageError(f"{source}: is not valid YAML ({cause}). Correct it.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, as_text: bool = False) -> dict[str, Any]:
     """Reads a YAML file of settings, with its top keys in lower case."""
-    values = parse_yaml(read_text(path), path) or {}
+    values = parse_yaml(read_text(path), path, as_text) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{path}: holds no settings. Write one 'key: value' on each line.")
     return {str(key).lower(): value for key, value in values.items()}

@@ -1,6 +1,7 @@
 """Paths and storage URIs, content keys, atomic writes and folder locks."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -136,17 +137,31 @@ def digest_bytes(content: bytes) -> str:
 
 
 def digest_file(path: Path) -> str:
+    if path.suffix.lower() == ".zarr":
+        return _fingerprint_store(path)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:KEY_LENGTH]
 
 
 def fingerprint_file(path: Path) -> str:
     """Hashes a file quickly: a large one by its size and 32 pieces, both ends among them."""
+    if path.suffix.lower() == ".zarr":
+        return _fingerprint_store(path)
     size, piece = path.stat().st_size, WHOLLY_FINGERPRINTED_BYTES // 32
     if size <= WHOLLY_FINGERPRINTED_BYTES:
         return digest_file(path)
     starts = [index * (size - piece) // 31 for index in range(32)]
     return digest_bytes(str(size).encode() + b"".join(read_ranges(path, starts, piece)))
+
+
+def _fingerprint_store(folder: Path) -> str:
+    """Hashes a folder that is one image, by the names of its files and by 32 of them."""
+    files = (
+        list_remote_files(folder) if is_remote(folder) else filter(Path.is_file, folder.rglob("*"))
+    )
+    names = sorted("/".join(path.parts[len(folder.parts) :]) for path in files)
+    sampled = names[:: len(names) // 32 + 1]
+    return compute_key(names, [fingerprint_file(folder / name) for name in sampled])
 
 
 def read_if_present(path: Path) -> bytes | None:
@@ -156,8 +171,12 @@ def read_if_present(path: Path) -> bytes | None:
 
 
 def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), path)
+
+
+def decode_text(content: bytes, path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise MitorayError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
 

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 import mitoray
-from mitoray.io.folders import read_folder_settings
+from mitoray.io.folder_settings import read_folder_settings
 
 MITOSES = {"amibr": "*/MIDOG21-*.jpg", "atnorm-md": "*/*.jpg", "atnorm-br": "*/*.jpg"}
 """The open patches of each set. AMi-Br's others, from TUPAC16, are test data."""

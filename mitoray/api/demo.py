@@ -17,7 +17,7 @@ from mitoray.data.samples import LabelledCell, Sample
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.bundle import PRETRAINED
 from mitoray.inference.results import Detections
-from mitoray.io.folders import OVERVIEW_SUFFIX
+from mitoray.io.file_kinds import OVERVIEW_SUFFIX
 from mitoray.storage import is_remote, write_atomically
 from mitoray.training.history import Status
 from mitoray.training.run import DEMO_RESULTS, Run

@@ -1,7 +1,7 @@
 """`detect` and `classify`, over files and folders. One bad file does not stop the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -19,7 +19,7 @@ from mitoray.device import (
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.head_models import open_model
 from mitoray.inference.overview import draw_overview
-from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch, read_region
 from mitoray.inference.results import (
     WINDOW_MM2,
     Classification,
@@ -30,7 +30,9 @@ from mitoray.inference.results import (
     list_rejected,
 )
 from mitoray.inference.results_folder import Receipt, Results
-from mitoray.io.folders import SLIDE_SUFFIXES, find_files, find_nearest_mpp, sort_images
+from mitoray.io.file_kinds import SLIDE_SUFFIXES, is_zarr
+from mitoray.io.folder_settings import find_nearest_mpp
+from mitoray.io.folders import find_files, list_strangers, sort_images
 from mitoray.io.images import check_mpp
 from mitoray.io.reading import open_raster
 from mitoray.progress import log, show_progress
@@ -69,12 +71,22 @@ def list_inputs(given: Paths, mpp: float | None) -> dict[Path, float | None]:
     for path in as_paths(given):
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder. Check the path.")
-        files = sort_images(find_files(path), path)[0] if path.is_dir() else [path]
+        files = _list_images(path) if path.is_dir() and not is_zarr(path) else [path]
         if not files:
             raise UsageError(f"{path}: holds no image or slide. Check the path.")
         inputs |= {file: stated(file.parent) if mpp is None else mpp for file in files}
     _check_resolution(inputs)
     return inputs
+
+
+def _list_images(folder: Path) -> list[Path]:
+    files = find_files(folder)
+    images, masks = sort_images(files, folder)
+    for kind, passed in ("that are no images", list_strangers(files)), ("as masks", list(masks)):
+        if passed:
+            names = ", ".join(path.name for path in passed[:5]) + ", ..." * (len(passed) > 5)
+            log.warning(f"{folder}: passed over {len(passed)} files {kind}: {names}")
+    return images
 
 
 def _check_resolution(inputs: dict[Path, float | None]) -> None:
@@ -124,6 +136,7 @@ class _Job:
     pipeline: Pipeline
     hotspot_mm2: float
     threshold: float | None
+    roi_classes: Sequence[str] = ()
 
     def __call__(self, task: _Task) -> Findings | MitorayError:
         self.pipeline.open()
@@ -138,7 +151,8 @@ class _Job:
 
     def _search(self, task: _Task) -> Findings:
         with open_raster(task.path, task.mpp) as raster:
-            scan = self.pipeline.scan(raster, task.roi, task.path.name)
+            region = read_region(task.roi, raster, self.roi_classes)
+            scan = self.pipeline.scan(raster, region, task.path.name)
             result, basis = self.pipeline.count(scan, self.hotspot_mm2, self.threshold)
             rejected = list_rejected(scan, result.threshold)
             overview = None
@@ -165,6 +179,7 @@ def detect(
     out: str | Path,
     mpp: float | None = None,
     roi: str | Path | None = None,
+    roi_classes: Sequence[str] = (),
     hotspot_mm2: float = WINDOW_MM2,
     threshold: float | None = None,
     atypical: str | Path | None = None,
@@ -179,6 +194,7 @@ def detect(
         out: The folder for each image's files, and for summary.csv.
         mpp: Micrometres per pixel. By default, from dataset.yaml or from each file.
         roi: Outlines to keep to: a file for one image, or a folder with a file of each one's name.
+        roi_classes: The classes of those outlines that count, if there are several.
         hotspot_mm2: The area of the hotspot.
         threshold: The probability from which a cell counts. By default, the model's own.
         atypical: A model of atypical patches, to take the place of that head.
@@ -197,7 +213,7 @@ def detect(
     inputs = list_inputs(images, mpp)
     rois = _pair_regions(roi, list(inputs))
     pipeline = Pipeline(open_model(model, atypical))
-    settings = hotspot_mm2, threshold, pipeline.model_id
+    settings = hotspot_mm2, threshold, pipeline.model_id, list(roi_classes)
     pipeline.extractor.require_segmenter()
     results = Results(folder)
     batch = Batch[Detections]()
@@ -210,7 +226,7 @@ def detect(
                 workers.take_turn()
                 workers.announce_device()
                 bundle = pipeline.bundle.in_memory() if workers.on_ray else pipeline.bundle
-                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2, threshold)
+                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2, threshold, roi_classes)
                 _search_all(workers, job, work, results, batch)
     except BaseException:
         with suppress(MitorayError):  # the first fault is the one to tell
@@ -290,7 +306,7 @@ def _pair_regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path
     """Gives each image its region: the one file, or that of its name in a folder."""
     if roi is None:
         return {}
-    from mitoray.io.regions import ROI_SUFFIXES
+    from mitoray.io.formats.registry import find_reader, strip_gzip
 
     place = reach_path(roi)
     if place.is_file() and len(images) == 1:
@@ -301,8 +317,8 @@ def _pair_regions(roi: str | Path | None, images: list[Path]) -> dict[Path, Path
     named = defaultdict(list)
     stems = Counter(image.stem.casefold() for image in images)
     for file in find_files(place):
-        if file.suffix.lower() in ROI_SUFFIXES:
-            named[file.stem.casefold()].append(file)
+        if find_reader(file) and file.suffix.lower() not in (".csv", ".txt"):
+            named[strip_gzip(file).stem.casefold()].append(file)
     regions = {}
     for image in images:
         own = named[image.stem.casefold()] + named[image.name.casefold()]

@@ -15,7 +15,9 @@ from mitoray.data.discovery import SIZE_SLACK_PX
 from mitoray.data.midogpp import Entry, Labels
 from mitoray.errors import MitorayError, UsageError
 from mitoray.io.fetching import fetch, open_client
-from mitoray.io.folders import CASES_NAME, SETTINGS_NAMES, find_files, is_image
+from mitoray.io.file_kinds import is_image
+from mitoray.io.folder_settings import SETTINGS_NAMES
+from mitoray.io.folders import CASES_NAME, find_files
 from mitoray.io.images import StatedResolution, contradicts
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.progress import log, show_progress

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from mitoray.data.discovery import read_folders
 from mitoray.data.samples import Sample, count_positives, name_distinctly
 from mitoray.device import map_in_threads
-from mitoray.io.folders import OVERVIEW_SUFFIX
+from mitoray.io.file_kinds import OVERVIEW_SUFFIX
 from mitoray.progress import show_progress
 from mitoray.storage import Paths, reach_path, write_atomically
 from mitoray.training.defaults import resolve_for

@@ -14,18 +14,19 @@ from mitoray.inference.counting import Basis, count_reviewed
 from mitoray.inference.overview import draw_overview
 from mitoray.inference.results import Detection, Detections, Findings
 from mitoray.inference.results_folder import Receipt, Results
-from mitoray.io.annotations import read_json
-from mitoray.io.images import MAX_PATCH_UM
-from mitoray.io.json_formats import read_features
-from mitoray.io.marks import ATYPICAL_MITOSIS, DOUBTFUL, Mark, Vocabulary, normalise_label
+from mitoray.io.classing import Classer
+from mitoray.io.folder_settings import FolderSettings
+from mitoray.io.formats.geojson import read_features
+from mitoray.io.formats.registry import open_document
+from mitoray.io.labels import ATYPICAL_MITOSIS, DOUBTFUL, Vocabulary, normalise_label
+from mitoray.io.marks import Mark
+from mitoray.io.placing import SAME_CELL_UM, is_area, split_cells
 from mitoray.io.reading import open_raster
 from mitoray.io.regions import list_polygons
 from mitoray.storage import fingerprint_file, reach_path
 
 RADIUS_UM = 5
 """A point gets a disc of this radius as its outline."""
-
-SAME_CELL_UM = 3
 
 
 def recount(folder: str | Path) -> Batch[Detections]:
@@ -64,7 +65,7 @@ def _recount_image(results: Results, receipt: Receipt, path: Path) -> Detections
             " your marks, and then recount."
         )
     basis = Basis.unpack(packed)
-    marks = [mark.move(1, earlier.origin) for mark in read_features(read_json(path), path)]
+    marks = _read_marks(path, earlier)
     result = count_reviewed(list(_list_mitoses(marks, path, earlier, basis)), earlier, basis)
     if open_questions := sum(normalise_label(mark.label or "") == DOUBTFUL for mark in marks):
         result.notes.append(f"{open_questions} cells are still classed doubtful, and do not count.")
@@ -72,24 +73,33 @@ def _recount_image(results: Results, receipt: Receipt, path: Path) -> Detections
     if results.has_overview(receipt):
         with ExitStack() as stack:
             image = results.receipts.locate_image(receipt)
-            is_there = image.is_file() and fingerprint_file(image) == receipt.fingerprint
+            is_there = image.exists() and fingerprint_file(image) == receipt.fingerprint
             raster = stack.enter_context(open_raster(image, result.mpp)) if is_there else None
             overview = draw_overview(raster, basis.thumbnail, result, [], image.name)
     results.revise(receipt, Findings(result, overview=overview))
     return result
 
 
+def _read_marks(path: Path, earlier: Detections) -> list[Mark]:
+    """Returns a file's marks with their classes, in the image's pixels. Rulers are passed over."""
+    document = open_document(path, FolderSettings(), has_image=True)
+    annotation = read_features(document.parse_json(), document)
+    classer = Classer(Vocabulary(), [])
+    labelled = (classer.label(mark.move(1, earlier.origin)) for mark in annotation.marks)
+    return [mark for mark in labelled if mark.label or not mark.is_line]
+
+
 def _list_mitoses(
     marks: list[Mark], path: Path, earlier: Detections, basis: Basis
 ) -> Iterator[Detection]:
     """Yields the marks that are mitoses, each cell once. One that could be anything is refused."""
-    vocabulary, mpp = Vocabulary(None, None), earlier.mpp
+    vocabulary, mpp = Vocabulary(), earlier.mpp
     bounds = shapely.box(*(basis.thumbnail.bounds_um / mpp).ravel()).buffer(1)
     taken: list[complex] = []
-    for mark in marks:
+    for mark in (cell for whole in marks for cell in split_cells(whole, mpp)):
         label = normalise_label(mark.label or "")
         place = f"({mark.x_px - earlier.origin[0]:.0f}, {mark.y_px - earlier.origin[1]:.0f})"
-        is_large = mark.shape is not None and mark.shape.area * mpp**2 > MAX_PATCH_UM**2
+        is_large = mark.is_line or is_area(mark, mpp)
         is_positive = bool(label) and vocabulary.is_positive(label)
         if is_large and is_positive:
             raise MitorayError(f"{path}: the mitosis at {place} is no single cell. Mark each one.")

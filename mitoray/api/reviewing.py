@@ -21,8 +21,8 @@ from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
 from mitoray.inference.exports import GREEN, ORANGE
 from mitoray.inference.pipeline import Pipeline, load
 from mitoray.io.folders import REVIEWED
-from mitoray.io.json_formats import collection, feature, join_polygons, polygon
-from mitoray.io.marks import DOUBTFUL
+from mitoray.io.formats.geojson import collection, feature, join_polygons, polygon
+from mitoray.io.labels import DOUBTFUL
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.io.regions import list_polygons
 from mitoray.progress import log, show_progress

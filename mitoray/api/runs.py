@@ -16,6 +16,7 @@ from mitoray.training.config import (
     Values,
     add_folders,
     check_config,
+    merge_equals,
     merge_settings,
     read_config_file,
 )
@@ -241,7 +242,9 @@ def gather_settings(
     flags = flags | {f"search.{name}": value for name, value in search.items()}
     values = read_config_file(reach_path(file)) if file else {}
     plugins = Plugins(searcher, own_scheduler, [own for own in callbacks if own not in named])
-    return merge_settings(values, assigned or {}, _drop_unset(flags)), plugins
+    return merge_settings(
+        values, merge_equals("The options", assigned or {}, _drop_unset(flags))
+    ), plugins
 
 
 def _drop_unset(flags: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from tqdm import tqdm
+from typer.core import TyperGroup
 
 import mitoray
 from mitoray.cli import text
@@ -19,7 +20,25 @@ from mitoray.progress import log
 if TYPE_CHECKING:
     from mitoray.api.detection import Batch
 
+
+class _Commands(TyperGroup):
+    """Refuses an option that is given two values, of which only the last would count."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, words = super().resolve_command(ctx, args)
+        options = (own for own in (command.params if command else ()) if not own.multiple)
+        flags = {flag for own in options if not getattr(own, "is_flag", True) for flag in own.opts}
+        given: dict[str, str] = {}
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            flag, equals, value = word.partition("=")
+            value = value if equals else following
+            if flag in flags and given.setdefault(flag, value) != value:
+                raise UsageError(f"{flag} is given twice: {given[flag]} and {value}. Keep one.")
+        return name, command, words
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Finds and counts mitotic figures in H&E images, for research.",
     no_args_is_help=True,
     add_completion=False,
@@ -157,7 +176,7 @@ def train(
         preset=preset,
         base=base,
         config=config,
-        set=dict(map(_parse_setting, settings or ())),
+        set=_parse_settings(settings or []),
         test=test or (),
         searcher=searcher,
         classifier=classifier,
@@ -190,7 +209,7 @@ def tune(
     device: Device = None,
 ) -> None:
     """Search on from a run's cache, and replace the bundle if that beats it."""
-    changes = dict(map(_parse_setting, settings or ()))
+    changes = _parse_settings(settings or [])
     result = mitoray.tune(
         run,
         config=config,
@@ -252,7 +271,7 @@ def crossval(
         preset=preset,
         base=base,
         config=config,
-        set=dict(map(_parse_setting, settings or ())),
+        set=_parse_settings(settings or []),
         searcher=searcher,
         classifier=classifier,
         trials=trials,
@@ -346,7 +365,10 @@ def detect(
     out: Annotated[str, typer.Option(help="The folder for the results.")],
     mpp: Mpp = None,
     roi: Annotated[
-        str | None, typer.Option(help="Outlines to keep to: GeoJSON, ASAP XML or a folder of them.")
+        str | None, typer.Option(help="A file of outlines to keep to, or a folder of them.")
+    ] = None,
+    roi_class: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="A class of those that counts.")
     ] = None,
     hotspot_mm2: Annotated[float, typer.Option(help="The hotspot's area.")] = 2.0,
     threshold: Threshold = None,
@@ -361,6 +383,7 @@ def detect(
         out=out,
         mpp=mpp,
         roi=roi,
+        roi_classes=roi_class or (),
         hotspot_mm2=hotspot_mm2,
         threshold=threshold,
         atypical=atypical,
@@ -437,13 +460,18 @@ def rollback(
     print(text.status(mitoray.rollback(run, model)))
 
 
-def _parse_setting(assignment: str) -> tuple[str, Any]:
+def _parse_settings(assignments: list[str]) -> dict[str, Any]:
     from mitoray.settings import parse_yaml
 
-    key, equals, value = assignment.partition("=")
-    if not equals:
-        raise UsageError(f"--set {assignment}: has no value. Write --set KEY=VALUE.")
-    return key.strip(), parse_yaml(value, f"--set {assignment}")
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, written = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--set {assignment}: has no value. Write --set KEY=VALUE.")
+        value = parse_yaml(written, f"--set {assignment}")
+        if values.setdefault(key.strip(), value) != value:
+            raise UsageError(f"--set {key.strip()}: is given two values. Keep one.")
+    return values
 
 
 def _finish(batch: "Batch[Any]", output: str) -> None:

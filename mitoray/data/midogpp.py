@@ -13,7 +13,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from mitoray.errors import UsageError
-from mitoray.io.annotations import read_json
+from mitoray.io.folder_settings import FolderSettings
+from mitoray.io.formats.registry import open_document
 from mitoray.io.marks import name_parse_errors
 
 SERVER = "https://ndownloader.figshare.com/files"
@@ -88,7 +89,7 @@ def format_cases(split: str) -> str:
 
 def read_labels(path: Path, entries: Sequence[Entry]) -> dict[Entry, Labels]:
     """Divides the set's file of labels among `entries`, each of which it must list."""
-    document = read_json(path)
+    document = open_document(path, FolderSettings(), has_image=False).parse_json()
     with name_parse_errors(path, "MIDOG++ JSON"):
         images = {image["file_name"]: image for image in document["images"]}
         marks = defaultdict(list)

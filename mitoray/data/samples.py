@@ -177,7 +177,7 @@ class View:
     def read(self) -> Image:
         """Reads the pixels, after checking that they are still those that the run read."""
         path = self.sample.path
-        if not path.is_file() or digest_image(path, self.sample.region) != self.sample.digest:
+        if not path.exists() or digest_image(path, self.sample.region) != self.sample.digest:
             raise ImageGoneError(
                 f"{path}: has moved or changed since the run read it, or this node cannot see it."
                 " Repeat 'mitoray train'."

@@ -35,6 +35,7 @@ from mitoray.inference.counting import check_image
 from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline
 from mitoray.inference.quality import Condition
 from mitoray.io.images import Raster
+from mitoray.io.labels import canonicalise_labels
 from mitoray.numerics import ratio
 from mitoray.progress import show_progress
 
@@ -241,10 +242,11 @@ class Assessment:
 def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> None:
     """Refuses data that asks another question than the model answers."""
     place = data.samples[0].path.parent
-    if tuple(positive) != data.positive:
+    if canonicalise_labels(positive) != canonicalise_labels(data.positive):
         raise UsageError(
             f"{place}: its positive labels ({', '.join(data.positive)}) are not the model's"
-            f" ({', '.join(positive)}). Set 'positive' and 'negative' in its dataset.yaml."
+            f" ({', '.join(positive)}). Set 'positive' and 'negative' in its dataset.yaml: if they"
+            " are kinds of mitosis, add 'mitosis' to that list."
         )
     if data.fields and data.patches:
         raise UsageError("Fields and patches have different scores. Evaluate them separately.")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mitoray.inference.results import Detection, Detections, Findings, Point
-from mitoray.io.folders import OVERVIEW_SUFFIX
-from mitoray.io.json_formats import collection, feature, join_polygons, polygon
-from mitoray.io.marks import ATYPICAL_MITOSIS, DOUBTFUL, IGNORED
+from mitoray.io.file_kinds import OVERVIEW_SUFFIX
+from mitoray.io.formats.geojson import collection, feature, join_polygons, polygon
+from mitoray.io.labels import ATYPICAL_MITOSIS, DOUBTFUL, IGNORED
 
 FIRST_COLUMNS = (
     "image", "name", "count", "tissue_mm2", "density_per_mm2", "hotspot_count", "hotspot_mm2",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import ATYPICAL, Bundle, Head, Networks, open_bundle
-from mitoray.io.marks import canonicalise_labels
+from mitoray.io.labels import canonicalise_labels
 from mitoray.numerics import logit
 
 

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mitoray.classifiers.kinds import Scorer, load_scorer
 from mitoray.device import choose_device
+from mitoray.errors import UsageError
 from mitoray.inference import results
 from mitoray.inference.bundle import (
     NEVER_REJECTED,
@@ -29,8 +31,9 @@ from mitoray.inference.familiarity import sketch_offsets
 from mitoray.inference.head_models import open_model
 from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Segmentation
 from mitoray.inference.scanning import Scan
+from mitoray.io.folder_settings import find_nearest_mpp
 from mitoray.io.images import Image, Raster, check_patch_size
-from mitoray.io.reading import FIELD, ImageSource, name_of, open_raster
+from mitoray.io.reading import FIELD, ImageSource, locate, name_of, open_raster
 from mitoray.networks.config import select_columns
 from mitoray.numerics import sigmoid
 from mitoray.storage import reach_path
@@ -63,32 +66,35 @@ class Pipeline:
         mpp: float | None = None,
         *,
         roi: str | Path | None = None,
+        roi_classes: Sequence[str] = (),
         hotspot_mm2: float = WINDOW_MM2,
         threshold: float | None = None,
     ) -> Detections:
         """Finds the mitoses in an image or a slide.
 
         Args:
-            image: A path or URI, a file's bytes, or RGB uint8 of shape (height, width, 3).
-            mpp: Micrometres per pixel. By default, the file's own.
-            roi: A GeoJSON or ASAP file of outlines to keep to.
+            image: A path or URI, a file's bytes, a PIL image, or RGB uint8 of shape (h, w, 3).
+            mpp: Micrometres per pixel. By default, from dataset.yaml or from the file.
+            roi: A file of outlines to keep to, such as QuPath's GeoJSON.
+            roi_classes: The classes of those outlines that count, if there are several.
             hotspot_mm2: The area of the hotspot.
             threshold: The probability from which a cell counts. By default, the model's own.
 
         Raises:
             MitorayError: The image cannot be read, or the model has no segmenter.
         """
-        with open_raster(image, mpp) as raster:
-            return self.count(self.scan(raster, roi), hotspot_mm2, threshold)[0]
+        with open_raster(image, settle_mpp(image, mpp)) as raster:
+            shape = read_region(roi, raster, roi_classes)
+            return self.count(self.scan(raster, shape), hotspot_mm2, threshold)[0]
 
     def segment(self, image: ImageSource, mpp: float | None = None) -> Segmentation:
         """Returns the segmenter's candidates in a field, and their mask. See `detect`."""
-        with open_raster(image, mpp, limit=FIELD) as raster:
+        with open_raster(image, settle_mpp(image, mpp), limit=FIELD) as raster:
             return self.list_candidates(self.extractor.scanner.scan(raster))
 
     def classify(self, patch: ImageSource, mpp: float | None = None) -> Classification:
         """Classifies the cell in the middle of a patch. See `detect`."""
-        cells = self.extractor.propose_centres([read_patch(patch, mpp)])
+        cells = self.extractor.propose_centres([read_patch(patch, settle_mpp(patch, mpp))])
         return self.list_classes(self.judge(cells))[0]
 
     def open(self) -> "Pipeline":
@@ -101,14 +107,9 @@ class Pipeline:
         self._scorers  # noqa: B018
         return self
 
-    def scan(self, raster: Raster, roi: str | Path | None = None, label: str | None = None) -> Scan:
-        """Proposes and judges candidates, tile by tile. With a `label`, progress is shown."""
-        shape = None
-        if roi is not None:
-            from mitoray.io.regions import read_roi
-
-            shape = read_roi(reach_path(roi), raster)
-        return self.extractor.scanner.scan(raster, self.judge, shape, label)
+    def scan(self, raster: Raster, roi: Any = None, label: str | None = None) -> Scan:
+        """Proposes and judges candidates, tile by tile. See `Scanner.scan`."""
+        return self.extractor.scanner.scan(raster, self.judge, roi, label)
 
     def judge(self, cells: Cells) -> Cells:
         """Embeds and scores proposed cells."""
@@ -224,6 +225,23 @@ def _scatter(rows: np.ndarray, mask: np.ndarray) -> np.ndarray:
     result = np.full((len(mask), *rows.shape[1:]), np.nan, rows.dtype)
     result[mask] = rows
     return result
+
+
+def settle_mpp(source: ImageSource, mpp: float | None) -> float | None:
+    """Returns the given resolution, or else that of the dataset.yaml above a file."""
+    path = locate(source)
+    return find_nearest_mpp(path.parent) if mpp is None and path else mpp
+
+
+def read_region(file: str | Path | None, raster: Raster, classes: Sequence[str]) -> Any:
+    """Returns a region of interest as a shape in micrometres, or None without a file."""
+    if file is None:
+        if classes:
+            raise UsageError("--roi-class names outlines of a region's file. Give that as --roi.")
+        return None
+    from mitoray.io.roi import read_roi
+
+    return read_roi(reach_path(file), raster, [classes] if isinstance(classes, str) else classes)
 
 
 def read_patch(source: ImageSource, mpp: float | None, name: object = None) -> Image:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mitoray.errors import MitorayError
 from mitoray.inference.exports import (
     SUMMARY_NAME,
     Table,
@@ -21,7 +23,8 @@ from mitoray.inference.exports import (
     summary_row,
 )
 from mitoray.inference.results import Detections, Findings
-from mitoray.io.folders import OVERVIEW_SUFFIX, REVIEWED
+from mitoray.io.file_kinds import OVERVIEW_SUFFIX
+from mitoray.io.folders import REVIEWED, find_files
 from mitoray.progress import log
 from mitoray.storage import (
     as_path,
@@ -286,15 +289,35 @@ class Results:
 
     def list_corrected(self) -> list[tuple[Receipt, Path]]:
         """Returns each image whose marks a person has corrected, with the file that holds them."""
+        receipts = sorted(self.receipts.read_all(), key=lambda own: own.name)
+        reviews = self._pair_reviews(receipts)
         corrected = []
-        for receipt in sorted(self.receipts.read_all(), key=lambda own: own.name):
+        for receipt in receipts:
             file = f"{receipt.name}.geojson"
             content = read_if_present(self.folder / file)
-            if (self.folder / REVIEWED / file).is_file():
-                corrected.append((receipt, self.folder / REVIEWED / file))
+            if receipt.id in reviews:
+                corrected.append((receipt, reviews[receipt.id]))
             elif content is not None and not receipt.wrote(file, content):
                 corrected.append((receipt, self.folder / file))
         return corrected
+
+    def _pair_reviews(self, receipts: list[Receipt]) -> dict[str, Path]:
+        """Returns the file under reviewed/ for each image's id. No file there goes unused."""
+        owners = {as_path(own.path).name.casefold(): own for own in receipts if own.name}
+        owners |= {own.name.casefold(): own for own in receipts if own.name}
+        folder, reviews = self.folder / REVIEWED, dict[str, Path]()
+        for path in find_files(folder) if folder.is_dir() else ():
+            named = re.fullmatch(
+                r"(.+?)((\.geojson|\.json)(\.gz|\.zip)?|\.zip)", path.name.casefold()
+            )
+            if not named or named[1] not in owners:
+                raise MitorayError(
+                    f"{path}: is not the GeoJSON of an image in summary.csv. Name it as that"
+                    " image's NAME.geojson, or move it away."
+                )
+            if (twin := reviews.setdefault(owners[named[1]].id, path)) != path:
+                raise MitorayError(f"{path}: is for the same image as {twin.name}. Keep one.")
+        return reviews
 
     def has_overview(self, receipt: Receipt) -> bool:
         return any(file.endswith(OVERVIEW_SUFFIX) for file in receipt.digests)

@@ -33,6 +33,9 @@ from mitoray.progress import show_progress
 THUMBNAIL_PX = 1600
 MOST_OVERVIEW_PIXELS = 40e6
 SURVEYED_WINDOWS, SURVEYED_UM = 12, 200
+FEWEST_PROBES, PROBE_UM = 256, 24
+PROBED = np.array([(0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75)])
+"""The places in a tile at which its overview can be checked, as shares of its sides."""
 
 CellStep = Callable[[Cells], Cells]
 
@@ -174,10 +177,11 @@ class Scanner:
         """
         cell_um = self.settings.tissue_cell_um
         overview = _read_overview(raster, cell_um)
+        survey, tiles = self._plan(raster, overview, roi)
+        if overview and self._misses_tissue(raster, tiles, roi):
+            overview = None
+            survey, tiles = self._plan(raster, overview, roi)
         thumbnail = Thumbnail.start(raster.bounds_um, overview, cell_um)
-        survey = self._survey(raster, overview)
-        overview = overview and strengthen(overview, survey, self.settings.quality)
-        tiles = self.plan_tiles(raster, overview, roi)
         parts, tally = [], _Tally()
         scan_tile = partial(self._scan_tile, raster, survey, then)
         with closing(map_in_threads(scan_tile, tiles, self.segmenter.device)) as results:
@@ -192,6 +196,36 @@ class Scanner:
             cells = cells[suppress_non_maxima(cells.points_um, logits, self.settings.spacing_um)]
         condition = tally.describe(raster.mpp, survey)
         return Scan(cells, thumbnail, condition, tally.stain, _list_notes(raster, condition))
+
+    def _plan(self, raster: Raster, overview: Image | None, roi: Any) -> tuple[Survey, list[_Tile]]:
+        survey = self._survey(raster, overview)
+        overview = overview and strengthen(overview, survey, self.settings.quality)
+        return survey, self.plan_tiles(raster, overview, roi)
+
+    def _misses_tissue(self, raster: Raster, tiles: list[_Tile], roi: Any) -> bool:
+        """Tells whether the scan itself shows tissue where its overview has none.
+
+        A few probes for each planned tile are spread over the others.
+        """
+        planned = {tile.core_um.tobytes() for tile in tiles}
+        skipped = [
+            t for t in self.plan_tiles(raster, None, roi) if t.core_um.tobytes() not in planned
+        ]
+        places_um = [
+            t.core_um[0] + np.diff(t.core_um, axis=0)[0] * at for t in skipped for at in PROBED
+        ]
+        count = min(len(places_um), max(FEWEST_PROBES, len(PROBED) * len(tiles)))
+
+        def is_tissue(index: int) -> bool:
+            corners_um = places_um[index] + np.array([[-PROBE_UM], [PROBE_UM]]) / 2
+            picture = raster.region(corners_um, raster.mpp)[0].at(self.settings.tissue_cell_um)
+            return bool(
+                find_tissue(picture.pixels, self.settings, self.settings.glass).mean() > 0.5
+            )
+
+        chosen = np.random.default_rng(0).permutation(len(places_um))[:count].tolist()
+        with closing(map_in_threads(is_tissue, chosen)) as answers:
+            return not tiles or any(answers)
 
     def _survey(self, raster: Raster, overview: Image | None) -> Survey:
         """Measures a few windows, spread over the tissue that the overview shows or over all."""
@@ -322,7 +356,7 @@ def _resize(pixels: np.ndarray, size: tuple[int, ...], method: int = cv2.INTER_A
 
 
 def _list_notes(raster: Raster, condition: Condition) -> list[str]:
-    notes = []
+    notes = list(raster.pyramid.notes)
     if (own := raster.pyramid.stated) and contradicts(own, raster.mpp):
         notes.append(
             f"The file states {own.mpp:g} µm per pixel; {raster.mpp:g} was used, as given."

@@ -1,73 +1,54 @@
 """Pairs each image of a folder with its annotations."""
 
-import json
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from mitoray.errors import MitorayError
-from mitoray.io import tables
-from mitoray.io.folders import (
-    REVIEWED,
-    Format,
-    Identity,
-    bare_name,
-    identity,
-    is_cases_file,
-    is_image,
-    sort_images,
-)
-from mitoray.io.json_formats import is_coco, read_coco, read_geojson
+from mitoray.io.file_kinds import OVERVIEW_SUFFIX, has_image_suffix
+from mitoray.io.folder_settings import FolderSettings, is_settings_file
+from mitoray.io.folders import REVIEWED, Identity, bare_name, identity, is_cases_file, sort_images
+from mitoray.io.formats.contests import MITOS14_NAME
+from mitoray.io.formats.document import Listing
+from mitoray.io.formats.masks import read_mask
+from mitoray.io.formats.registry import find_reader, read_listing, read_single, strip_gzip
+from mitoray.io.formats.yolo import NAME_FILES, read_class_names, read_yolo
+from mitoray.io.labels import fold_text
 from mitoray.io.marks import Annotation, NotAnnotationsError
-from mitoray.io.other_formats import (
-    NAME_FILES,
-    read_class_names,
-    read_mask,
-    read_sliderunner,
-    read_xml,
-    read_yolo,
-)
-from mitoray.io.tables import DetectionsError, read_table
 from mitoray.progress import log
-from mitoray.storage import read_text
+
+_DECORATION = re.compile(r"(?i)^(cellcounter|roiset)[-_ ]|[-_ ](points|roiset|annotations)$")
+"""What tools add to an image's name when they save its marks."""
 
 Pairs = Iterator[tuple[Path, Annotation | None]]
 """An image with its marks, or with None if the file declares it unlabelled."""
 
 
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise NotAnnotationsError(
-            f"{path}: is not valid JSON ({error}). Export it again."
-        ) from None
-
-
 class AnnotatedFolder:
-    """A folder's images and annotation files. With `only`, other formats are passed over."""
+    """A folder's images, and the files that may hold their marks."""
 
-    def __init__(self, root: Path, files: list[Path], only: Format | None) -> None:
-        self.root, self.files, self.only = root, files, only
+    def __init__(self, root: Path, files: list[Path], settings: FolderSettings) -> None:
+        self.root, self.files, self.settings = root, files, settings
         self.images, masks = sort_images(files, root)
-        self.masks = masks if only in (None, "mask") else {}
-        suffixes = {s for s, reader in READERS.items() if only is None or only in reader.formats}
-        self.reviews = [path for path in files if _is_review(path, root)]
-        self.sources = [
-            p for p in files if p.suffix.lower() in suffixes and not _is_review(p, root)
-        ]
+        self.masks = masks if settings.format in (None, "mask") else {}
+        pictures = {*self.images, *masks}
+        others = [path for path in files if path not in pictures and not _is_furniture(path)]
+        self.reviews = [path for path in others if REVIEWED in _list_folders(path, root)]
+        self.sources = [path for path in others if REVIEWED not in _list_folders(path, root)]
         self.by_stem = defaultdict(list)
         for image in self.images:
-            self.by_stem[bare_name(image).casefold()].append(image)
+            self.by_stem[fold_text(bare_name(image))].append(image)
+        self._read_names = cache(read_class_names)
 
     @property
     def has_own_files(self) -> bool:
-        """Whether some image has a mask, or a table or XML file of its own name."""
+        """Whether some image has a mask, or a file of its own name that is hardly a note."""
         own = (path for path in self.sources if path.suffix.lower() not in (".txt", ".json"))
-        named = {identity(path, self.root) for path in own}
+        named = {identity(path, self.root) for path in own if find_reader(path)}
         return bool(self.masks) or any(identity(i, self.root) in named for i in self.images)
 
     @cached_property
@@ -81,176 +62,226 @@ class AnnotatedFolder:
 
     def annotations(self) -> dict[Path, Annotation]:
         """Reads the marks of every image, but for those that a file declares unlabelled."""
-        found: dict[Path, Annotation] = {}
+        found = {image: read_mask(mask) for mask, image in self.masks.items()}
         unlabelled = set()
-        passed_over = {}
-        for path in (*self.masks, *self.sources):
+        unread: dict[Path, MitorayError] = {}
+        for path in self.sources:
             try:
-                for image, annotation in self._read(path):
-                    if annotation is None:
-                        unlabelled.add(image)
-                    else:
-                        found[image] = _join(found.get(image), annotation, image)
-            except NotAnnotationsError as error:
-                passed_over[self._find_own(path)] = error
-        for path in self.reviews:
-            name = path.relative_to(self.root).with_suffix("").as_posix().casefold()
-            if not (named := self._find_named(name.partition(f"{REVIEWED}/")[2], path)):
-                raise MitorayError(f"{path}: no image has its name. Rename it after its image.")
-            found[named] = read_geojson(read_json(path), path)
-        for image, annotation in found.items():
-            if annotation.source.stem.casefold() == f"{image.stem}_not_mitosis".casefold():
-                raise MitorayError(
-                    f"{annotation.source}: has no {image.stem}_mitosis.csv beside it."
-                    " Add that; an empty one means no mitoses."
-                )
+                pairs = list(self._read(path))
+            except MitorayError as error:
+                if self._find_own(path) and not isinstance(error, NotAnnotationsError):
+                    raise
+                unread[path], pairs = error, []
+            for image, annotation in pairs:
+                if annotation is None:
+                    unlabelled.add(image)
+                else:
+                    found[image] = _join(found.get(image), annotation, image)
+        found |= self._read_reviews()
+        _check_contest_pairs(found)
         unlabelled -= found.keys()
         missing = [i for i in self.by_identity.values() if i not in found and i not in unlabelled]
-        if missing and (missing[0] in passed_over or (None in passed_over and not found)):
-            raise passed_over.get(missing[0]) or passed_over[None]
         if missing or not found:
-            first, *others = missing or self.images
-            more = f" (nor have {len(others)} more)" if others else ""
-            raise MitorayError(
-                f"{first}: has no annotations{more}. Add {first.stem}.geojson, .xml or .csv; if it"
-                " has no mitoses, a CSV with only the header 'x,y'. For class folders of patches,"
-                " list them as positive and negative in dataset.yaml."
-            )
+            raise self._explain_missing(missing or self.images, unread)
+        if unread and not self.settings.format:
+            first, *others = unread.values()
+            more = f" The same goes for {len(others)} more files." * bool(others)
+            log.warning(f"Passed over a file that may hold no marks. {first}{more}")
         if unlabelled:
             log.warning(f"{self.root}: left out {len(unlabelled)} images that MIDOG did not label.")
         return {image: found[image] for image in self.images if image in found}
 
+    def _explain_missing(
+        self, missing: list[Path], unread: dict[Path, MitorayError]
+    ) -> MitorayError:
+        first, *others = missing
+        more = f" (nor have {len(others)} more)" if others else ""
+        name = bare_name(first).casefold()
+
+        def rank(path: Path) -> tuple[bool, ...]:
+            is_own, is_broken = self._find_own(path) == first, type(unread[path]) is MitorayError
+            return is_own, is_broken, name in path.name.casefold(), bool(find_reader(path))
+
+        blamed = max(
+            (p for p in unread if self._find_own(p) in (first, None)), key=rank, default=None
+        )
+        if blamed and any(rank(blamed)[:2]):
+            return MitorayError(f"{first}: has no annotations{more}. {unread[blamed]}")
+        hint = f" This file was not understood: {unread[blamed]}" if blamed else ""
+        return MitorayError(
+            f"{first}: has no annotations{more}. Add {first.stem}.geojson, .xml or .csv; if it has"
+            " no mitoses, a CSV with only the header 'x,y'. For class folders of patches, list them"
+            f" as positive and negative in dataset.yaml.{hint}"
+        )
+
+    def _read_reviews(self) -> dict[Path, Annotation]:
+        found: dict[Path, Annotation] = {}
+        for path in self.reviews:
+            name = strip_gzip(path).relative_to(self.root).with_suffix("").as_posix().casefold()
+            image = self._find_named(name.partition(f"{REVIEWED}/")[2], path)
+            if not image and not find_reader(path):
+                continue
+            if not image:
+                raise MitorayError(f"{path}: no image has its name. Rename it after its image.")
+            found[image] = _join(found.get(image), read_single(path), image)
+        return found
+
     def _find_own(self, path: Path) -> Path | None:
         """Returns the image of the file's name. QuPath keeps the extension: `a.svs.geojson`."""
-        twice = is_image(path.with_suffix(""))
-        return self.by_identity.get(identity(path.with_suffix("") if twice else path, self.root))
+        stem = re.sub(r"(?i)\.geojson$", "", strip_gzip(path).stem)
+        for name in filter(None, (stem, _DECORATION.sub("", stem))):
+            like = path.with_name(name if has_image_suffix(PurePosixPath(name)) else f"{name}.png")
+            if image := self.by_identity.get(identity(like, self.root)):
+                return image
+        if stem.casefold() == "roiset":  # ImageJ's own name for any set
+            beside = [image for image in self.images if image.parent == path.parent]
+            return beside[0] if len(beside) == 1 else None
+        return None
 
     def _read(self, path: Path) -> Pairs:
-        if path in self.masks:
-            return iter([(self.masks[path], read_mask(path))])
-        return READERS[path.suffix.lower()].read(self, path, self._find_own(path))
-
-    def _read_sliderunner(self, path: Path, own: Path | None) -> Pairs:
-        return self._match_listed(read_sliderunner(path), path)
-
-    def _read_xml(self, path: Path, own: Path | None) -> Pairs:
-        if own:
-            yield own, read_xml(path)
-
-    def _read_yolo(self, path: Path, own: Path | None) -> Pairs:
+        own, reader, only = self._find_own(path), find_reader(path), self.settings.format
         if own and self._is_yolo(path):
-            yield own, read_yolo(path, self._class_names)
-
-    def _read_json(self, path: Path, own: Path | None) -> Pairs:
-        if own or path.suffix.lower() == ".json":
-            document = read_json(path)
-            if is_coco(document) and self.only != "geojson":
-                yield from self._match_listed(read_coco(document, path, self.only), path)
-            elif own and self.only in (None, "geojson"):
-                yield own, read_geojson(document, path)
-
-    def _read_csv(self, path: Path, own: Path | None) -> Pairs:
+            yield own, read_yolo(path, self._find_class_names(path))
+            return
         if is_cases_file(path) and not own:
             return
-        label, contest = None, None if own else tables.MITOS14_NAME.fullmatch(path.stem)
-        if contest and (own := self._find_named(contest[1], path)):
-            label = contest[2]
-        try:
-            table = read_table(path)
-        except NotAnnotationsError as error:
-            if not own or isinstance(error, DetectionsError):
-                raise
-            if label:
-                marks = tables.read_mitos14(path, label)
-            elif self.only in ("xy", "tupac"):
-                marks = tables.read_pairs(path, rows_first=self.only == "tupac")
-            else:
-                marks = tables.read_outlines(path)
-            table = {None: marks}
-        for name, marks in (table or {None: []}).items():
-            image = own if name is None else self._find_named(name, path)
-            if image:
-                labelled = (m if m.label or not label else replace(m, label=label) for m in marks)
-                yield image, Annotation(path, tuple(labelled))
-            elif name is not None:
-                raise MitorayError(
-                    f"{path}: the image '{name}' is not there. Correct it, or remove its rows."
-                )
+        if reader is None:
+            raise NotAnnotationsError(
+                f"{path}: is of no format that mitoray reads. Export marks as GeoJSON or CSV."
+            )
+        if only not in (None, *reader.formats):
+            raise NotAnnotationsError(
+                f"{path}: is not of the format '{only}'. Correct 'format' in dataset.yaml."
+            )
+        listing = read_listing(path, self.settings, bool(own)) if own or reader.names_images else {}
+        if own and None in listing:
+            yield own, listing.pop(None)
+        elif None in listing or not listing:
+            raise NotAnnotationsError(f"{path}: names no image. Rename it after its image.")
+        yield from self._match_listed(listing, path)
 
     def _is_yolo(self, path: Path) -> bool:
-        """Tells YOLO's labels from somebody's notes on an image."""
-        folders = map(str.casefold, path.parts[len(self.root.parts) : -1])
-        return bool(self.only or "labels" in folders or self._class_names)
+        """Tells YOLO's labels from a table, or from somebody's notes on an image."""
+        if path.suffix.lower() != ".txt" or self.settings.format not in (None, "yolo"):
+            return False
+        in_place = "labels" in _list_folders(path, self.root) or self._find_class_names(path)
+        return bool(self.settings.format or in_place or _YOLO_LINE.match(path.read_bytes()))
 
     @cached_property
-    def _class_names(self) -> dict[str, str]:
-        """YOLO's class names. Roboflow keeps data.yaml above the folders of its splits."""
+    def _name_files(self) -> list[Path]:
+        """The files of YOLO's class names. Roboflow keeps its own above the folders of splits."""
         inside = [path for path in self.files if path.name.lower() in NAME_FILES]
-        above = filter(lambda path: path.is_file(), [self.root.absolute().parent / NAME_FILES[0]])
-        return next(map(read_class_names, inside or above), {})
+        above = self.root.absolute().parent / NAME_FILES[0]
+        return inside or [above] * above.is_file()
 
-    def _match_listed(self, listed: Mapping[str, Annotation | None], path: Path) -> Pairs:
+    def _find_class_names(self, labels: Path) -> dict[str, str]:
+        def count_shared_folders(path: Path) -> int:
+            return len(set(path.parents) & set(labels.parents))
+
+        nearest = max(self._name_files, key=count_shared_folders, default=None)
+        return self._read_names(nearest) if nearest else {}
+
+    def _match_listed(self, listing: Listing, path: Path) -> Pairs:
         """Pairs a whole set's annotations with those of its images that are here."""
-        images = {name: self._find_named(name, path) for name in listed}
-        if absent := [name for name, image in images.items() if image is None]:
+        names, absent = defaultdict[Path, list[str]](list), list[str]()
+        for name in filter(None, listing):
+            image = self._find_named(name, path)
+            (names[image] if image else absent).append(name)
+        if absent and not names:
+            raise NotAnnotationsError(
+                f"{path}: none of its images is here, such as '{absent[0]}'. Correct the names."
+            )
+        for image, claims in names.items():
+            own = _choose_namesakes(claims, image, path)
+            absent += set(claims) - set(own)
+            yield from ((image, listing[name]) for name in own)
+        if absent:
             log.warning(f"{path}: {len(absent)} of its images are not here, such as '{absent[0]}'.")
-        yield from ((image, listed[name]) for name, image in images.items() if image)
 
     def _find_named(self, name: str, table: Path) -> Path | None:
         """Returns the image that a table means, with or without its folders and extension."""
-        written = PurePosixPath(name.replace("\\", "/").casefold())
+        written = _parse_name(name)
         file = Path(written.name)
-        options = self.by_stem.get(bare_name(file) if is_image(file) else written.name, [])
+        options = self.by_stem.get(bare_name(file) if has_image_suffix(file) else written.name, [])
         if len(options) > 1:
-            folders = written.parent.parts
             options = [o for o in options if o.is_relative_to(table.parent)] or options
-            if folders:
-                options = [
-                    option
-                    for option in options
-                    if tuple(map(str.casefold, option.parent.parts[-len(folders) :])) == folders
-                ]
+        if written.parent.name in self._folder_names or len(options) > 1:
+            depths = [_count_shared_ends(written, option) for option in options]
+            best = max([*depths, int(bool(written.parent.name))])
+            options = [o for o, depth in zip(options, depths, strict=True) if depth == best]
         if len(options) > 1:
             raise MitorayError(
                 f"{table}: the image '{name}' fits several images. Add its folder, or rename it."
             )
         return options[0] if options else None
 
-
-@dataclass(frozen=True)
-class Reader:
-    """Reads a kind of file. It is given the folder, the file, and any image of the file's name."""
-
-    formats: tuple[Format, ...]
-    read: Callable[[AnnotatedFolder, Path, Path | None], Pairs]
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {name for image in self.images for name in _list_folders(image, self.root)[-1:]}
 
 
-READERS = {
-    ".csv": Reader(("csv", "xy", "tupac"), AnnotatedFolder._read_csv),
-    ".xml": Reader(("voc", "asap"), AnnotatedFolder._read_xml),
-    ".json": Reader(("coco", "midog", "geojson"), AnnotatedFolder._read_json),
-    ".geojson": Reader(("geojson",), AnnotatedFolder._read_json),
-    ".txt": Reader(("yolo",), AnnotatedFolder._read_yolo),
-    **dict.fromkeys(
-        (".sqlite", ".sqlite3", ".db"), Reader(("sliderunner",), AnnotatedFolder._read_sliderunner)
-    ),
-}
-"""The reader for each extension. Masks are images, and are told apart by their names."""
+_YOLO_LINE = re.compile(rb"\s*\d+( +[01]?\.\d+){4}")
 
 
-def _is_review(path: Path, root: Path) -> bool:
-    folders = map(str.casefold, path.parts[len(root.parts) : -1])
-    return path.suffix.lower() == ".geojson" and REVIEWED in folders
+def _list_folders(path: Path, root: Path) -> list[str]:
+    return list(map(fold_text, path.parts[len(root.parts) : -1]))
+
+
+def _is_furniture(path: Path) -> bool:
+    """Tells whether a file is one of those that data sets have beside their marks."""
+    name = path.name.lower()
+    is_listing = re.fullmatch(r"(train|val|valid|test|trainval)\.txt|obj\.data|labels\.cache", name)
+    is_text = re.match(r"readme|licen[cs]e|dicomdir", name) or name.endswith(OVERVIEW_SUFFIX)
+    is_picture = has_image_suffix(path)
+    return bool(is_listing or is_text or is_picture or name in NAME_FILES or is_settings_file(path))
+
+
+def _parse_name(name: str) -> PurePosixPath:
+    return PurePosixPath(fold_text(name.replace("\\", "/")))
+
+
+def _count_shared_ends(written: PurePosixPath, image: Path) -> int:
+    """Counts the folders, from the innermost, that a written path shares with an image's."""
+    ours = list(map(fold_text, image.absolute().parent.parts))
+    pairs = zip(reversed(written.parent.parts), reversed(ours), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _choose_namesakes(names: list[str], image: Path, table: Path) -> list[str]:
+    """Returns those of a table's names that mean `image`, where several have its file name."""
+    written = {name: _parse_name(name) for name in names}
+    if len({own.parent for own in written.values() if own.parent.name}) > 1:
+        depths = {name: _count_shared_ends(own, image) for name, own in written.items()}
+        written = {n: own for n, own in written.items() if depths[n] == max(depths.values())}
+    if len({own.suffix for own in written.values() if has_image_suffix(own)}) > 1:
+        written = {n: own for n, own in written.items() if own.suffix == image.suffix.casefold()}
+    if len({own.parent for own in written.values() if own.parent.name}) > 1 or not written:
+        raise MitorayError(
+            f"{table}: '{names[0]}' and '{names[1]}' could both be {image}. Give the image the"
+            " folder and the name that the right one has."
+        )
+    return list(written)
+
+
+def _check_contest_pairs(found: dict[Path, Annotation]) -> None:
+    for image, annotation in found.items():
+        if annotation.source.stem.casefold() == f"{image.stem}_not_mitosis".casefold():
+            raise MitorayError(
+                f"{annotation.source}: has no {image.stem}_mitosis.csv beside it."
+                " Add that; an empty one means no mitoses."
+            )
 
 
 def _join(first: Annotation | None, second: Annotation, image: Path) -> Annotation:
     if first is None:
         return second
-    both = all(tables.MITOS14_NAME.fullmatch(one.source.stem) for one in (first, second))
+    both = all(MITOS14_NAME.fullmatch(one.source.stem) for one in (first, second))
     if first.source != second.source and not both:
+        differ = first.source.suffix.lower() != second.source.suffix.lower()
         raise MitorayError(
-            f"{image}: is annotated in both {first.source} and {second.source}."
-            " Keep one, or choose with 'format' in dataset.yaml."
+            f"{image}: is annotated in both {first.source} and {second.source}. Keep one"
+            + ", or choose with 'format' in dataset.yaml" * differ
+            + "."
         )
     source = min(first.source, second.source, key=lambda path: len(path.name))
     return replace(second, source=source, marks=first.marks + second.marks)

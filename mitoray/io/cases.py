@@ -7,6 +7,7 @@ from pathlib import Path
 from mitoray.errors import MitorayError, UsageError
 from mitoray.io.folders import CASES_NAME, is_cases_file
 from mitoray.io.tables import DELIMITERS, Row, fill_row, normalise_heading, split_below, split_rows
+from mitoray.storage import read_text
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _find_header(path: Path, name: str) -> tuple[list[str], list[Row]]:
     """Returns the row that names the columns, and the rows below. A title may say 'case' too."""
     options = [
         (rows, index)
-        for _, rows in split_rows(path, DELIMITERS)
+        for _, rows in split_rows(read_text(path), DELIMITERS)
         for index, (_, cells) in enumerate(rows)
         if "case" in map(normalise_heading, cells)
     ]

@@ -11,6 +11,14 @@ from mitoray.errors import MitorayError, UsageError
 
 FINEST_MPP, COARSEST_MPP = 0.05, 1.1
 UM_PER_INCH = 25_400
+UM_PER_UNIT: dict[str, float] = {
+    "inch": UM_PER_INCH,
+    **dict.fromkeys(("m", "meter"), 1e6),
+    **dict.fromkeys(("cm", "centimeter"), 1e4),
+    **dict.fromkeys(("mm", "millimeter"), 1e3),
+    **dict.fromkeys(("µm", "\u03bcm", "um", "micron", "microns", "micrometer", "\\u00b5m"), 1),
+    **dict.fromkeys(("nm", "nanometer"), 1e-3),
+}
 PRINTING_DPI = 4800
 """A resolution tag up to this is a screen's or a printer's, and says nothing of the tissue."""
 
@@ -173,17 +181,25 @@ class Level:
 
     size_px: tuple[int, int]
     read: Callable[[Box], np.ndarray]
+    tile_px: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Pyramid:
-    """What a file holds, finest level first. `scanned_px` is a slide's bounds, if it has any."""
+    """What a file holds, finest level first.
+
+    `scanned_px` is a slide's bounds, if it has any. `notes` name what else the file holds.
+    `centre_um` is the place of the image's centre on the glass, as Hamamatsu states it.
+    """
 
     levels: Sequence[Level]
     stated: StatedResolution | None = None
     scanned_px: Box | None = None
     rotated: bool = False
     is_slide: bool = False
+    notes: tuple[str, ...] = ()
+    scans: int = 1
+    centre_um: tuple[float, float] = (0, 0)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,15 @@
-"""Parts of a slide: the region of interest, and the regions that were annotated."""
+"""The annotated regions of a slide, and shapes as masks."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import shapely
 
-from mitoray.errors import MitorayError
-from mitoray.io.annotations import read_json
 from mitoray.io.images import Box, Image, Raster
-from mitoray.io.json_formats import read_geojson
-from mitoray.io.marks import is_left_out
-from mitoray.io.other_formats import read_xml
 
 LONGEST_FIELD_UM = 2000
 
@@ -69,28 +63,3 @@ def cut_regions(shape: Any, raster: Raster) -> Iterator[Region]:
                 piece = shapely.multipolygons(list_polygons(part & shapely.box(x0, y0, x1, y1)))
                 if piece is not None and piece.area >= 1:
                     yield Region((int(x0), int(y0), int(x1), int(y1)), piece.wkt)
-
-
-ROI_SUFFIXES = (".geojson", ".json", ".xml")
-
-
-def read_roi(path: Path, raster: Raster) -> Any:
-    """Reads a file's areas, less those classed as left out, as one shape in micrometres."""
-    if not path.is_file():
-        raise MitorayError(f"{path}: no such file. Check the path of the region.")
-    read = read_xml(path) if path.suffix.lower() == ".xml" else read_geojson(read_json(path), path)
-    marks = read.in_pixels(raster.size_px, raster.bounds_px[:2]).marks
-    wanted, unwanted = (
-        shapely.union_all([m.shape for m in marks if is_left_out(m.label) == out])
-        for out in (False, True)
-    )
-    whole = shapely.box(*raster.bounds_px)
-    if wanted.area == 0 and unwanted.area > 0:
-        wanted = whole
-    parts = list_polygons(shapely.difference(wanted & whole, unwanted))
-    if not parts:
-        raise MitorayError(
-            f"{path}: outlines no part of the image ({raster.size_px[0]} x {raster.size_px[1]} px)."
-            " Draw a polygon or a rectangle on that image, in QuPath or ASAP."
-        )
-    return shapely.transform(shapely.multipolygons(parts), lambda points: points * raster.mpp)

@@ -37,27 +37,44 @@ def read_slide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
             region = slide.read_region(corner, index, (right - left, bottom - top))
             return blend_onto_glass(np.asarray(region))
 
-        return Level(slide.level_dimensions[index], read)
+        width, height = map(int, numbers(f"openslide.level[{index}].tile-{{}}", "width", "height"))
+        return Level(slide.level_dimensions[index], read, (width, height) if width else None)
 
-    def numbers(*names: str) -> list[float]:
-        return [float(slide.properties.get(f"openslide.{name}", 0)) for name in names]
+    def numbers(pattern: str, *names: str) -> list[float]:
+        return [float(slide.properties.get(pattern.format(name), 0)) for name in names]
 
-    x, y, width, height = map(int, numbers("bounds-x", "bounds-y", "bounds-width", "bounds-height"))
-    x_mpp, y_mpp = numbers("mpp-x", "mpp-y")
+    x, y, width, height = map(int, numbers("openslide.bounds-{}", "x", "y", "width", "height"))
+    x_mpp, y_mpp = numbers("openslide.mpp-{}", "x", "y")
+    x_nm, y_nm = numbers("hamamatsu.{}OffsetFromSlideCentre", "X", "Y")
     return Pyramid(
         [level(index) for index in range(slide.level_count)],
         make_resolution(x_mpp, y_mpp),
         scanned_px=(x, y, x + width, y + height) if width and height else None,
         is_slide=True,
+        centre_um=(x_nm / 1000, y_nm / 1000),
     )
 
 
+SAMPLE_PX, SAME_GREY_LEVELS = 64, 3
+
+
+def agree(first: Pyramid, second: Pyramid) -> bool:
+    """Tells whether two readers give levels of the same sizes, which start with the same pixels."""
+    if [own.size_px for own in first.levels] != [own.size_px for own in second.levels]:
+        return False
+    for one, other in zip(first.levels, second.levels, strict=True):
+        box = 0, 0, min(SAMPLE_PX, one.size_px[0]), min(SAMPLE_PX, one.size_px[1])
+        if np.abs(one.read(box).astype(int) - other.read(box)).mean() > SAME_GREY_LEVELS:
+            return False
+    return True
+
+
 def keep_one_file_per_slide(files: list[Path]) -> list[Path]:
-    """Drops all but one file of each DICOM slide. It has one for each level, and any opens all."""
+    """Drops all but one of each slide's DICOM files. Each holds a level, and any opens all."""
     first_of: dict[object, Path] = {}
     for path in files:
         series: object = path
-        if path.suffix.lower() == ".dcm" and not is_remote(path):
+        if not is_remote(path):
             with suppress(openslide.OpenSlideError), open_slide(path) as slide:
                 series = path.parent, slide.properties.get("dicom.SeriesInstanceUID", path)
         first_of.setdefault(series, path)

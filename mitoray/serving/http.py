@@ -1,6 +1,7 @@
 """The HTTP interface: its routes, answers and metrics."""
 
 import base64
+import collections
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
@@ -24,7 +25,7 @@ from starlette.formparsers import MultiPartParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mitoray import __version__
-from mitoray.errors import MitorayError, TooLargeError
+from mitoray.errors import MitorayError, TooLargeError, UsageError
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.results import Classification, Detections, Segmentation
 from mitoray.serving.deployments import Upload
@@ -139,9 +140,27 @@ async def _upload(file: UploadFile, mpp: float | None) -> Upload:
     return Upload(await file.read(), file.filename or "file", mpp)
 
 
+async def _check_form(request: Request) -> None:
+    """Refuses a field that the route does not know, or that it would take only one of."""
+    if request.method != "POST":
+        return
+    known = request.scope["route"].endpoint.__annotations__
+    fields = [name for name in known if name != "return"]
+    names = [name for name, _ in (await request.form()).multi_items()]
+    for name in request.query_params:
+        raise UsageError(f"{name}: is in the URL. Send it as a field of the form.")
+    for name, count in collections.Counter(names).items():
+        if name not in fields:
+            raise UsageError(f"{name}: is no field of this route. It takes {', '.join(fields)}.")
+        if count > 1 and known[name] != list[UploadFile]:
+            raise UsageError(f"{name}: is given {count} times. Send it once for each request.")
+
+
 def _v1() -> APIRouter:
     bearer = Depends(HTTPBearer(auto_error=False))  # for the docs: the gate checks it
-    routes = APIRouter(prefix="/v1", dependencies=[bearer], responses=REFUSALS)
+    routes = APIRouter(
+        prefix="/v1", dependencies=[bearer, Depends(_check_form)], responses=REFUSALS
+    )
 
     @routes.post("/detect")
     async def detect(file: UploadFile, mpp: Mpp = None, threshold: Threshold = None) -> Detections:

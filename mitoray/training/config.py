@@ -20,8 +20,8 @@ from mitoray.domains import CACHED, Space, flatten_keys, is_domain, list_probes,
 from mitoray.errors import UsageError
 from mitoray.evaluation.objectives import ONLY_FOR, Metric, MetricName
 from mitoray.inference.bundle import PRETRAINED
-from mitoray.io.folders import Folder
-from mitoray.io.marks import normalise_label
+from mitoray.io.folder_settings import Folder
+from mitoray.io.labels import normalise_label
 from mitoray.networks.config import (
     BackboneSettings,
     FinetuneSettings,
@@ -245,11 +245,26 @@ def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
     return result
 
 
+def merge_equals(source: object, *layers: Mapping[str, Any]) -> Values:
+    """Merges settings of which none overrules another, and refuses one that has two values."""
+    entries = [{key: value} for layer in layers for key, value in layer.items()]
+    merged = merge_settings({}, *entries)
+    one: Any = merge_settings({}, *reversed(entries))
+    other: Any = merged
+    path = []
+    while isinstance(one, dict) and isinstance(other, dict) and one != other:
+        path.append(next(key for key in one | other if one.get(key) != other.get(key)))
+        one, other = one.get(path[-1]), other.get(path[-1])
+    if path:
+        raise UsageError(f"{source}: '{'.'.join(path)}' is both {one} and {other}. Keep one.")
+    return merged
+
+
 def read_config_file(path: Path) -> Values:
     """Reads a configuration. A relative folder is sought beside it, then in the working one."""
     if not path.is_file():
         raise UsageError(f"{path}: no such configuration file. Check the path.")
-    values = migrate_config(merge_settings({}, read_mapping(path)))
+    values = migrate_config(merge_equals(path, read_mapping(path)))
     for key in ("data", "test"):
         if key in values:
             values[key] = [

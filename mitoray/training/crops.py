@@ -22,7 +22,7 @@ from mitoray.data.transforms import (
 from mitoray.geometry import MATCH_RADIUS_UM, distances, nearest_distance
 from mitoray.inference.candidates import find_peaks
 from mitoray.io.images import Raster
-from mitoray.io.marks import normalise_label
+from mitoray.io.labels import normalise_label
 from mitoray.networks.config import STRIDE_PX, PatchSize
 
 DISC_UM, IGNORED_UM = 3.5, 6.5

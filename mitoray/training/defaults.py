@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mitoray.data.samples import Dataset
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import Manifest, open_bundle
+from mitoray.io.labels import canonicalise_labels
 from mitoray.progress import log
 from mitoray.training.config import (
     FOR_MIXED_DATA,
@@ -44,7 +45,7 @@ def _list_inherited(base: Manifest, data: Dataset, values: Values) -> tuple[str,
     """Returns the base's networks, but for those that the settings describe otherwise."""
     if not data.trains_detector:
         return ("backbone",) if _fits(base, "backbone", values) else ()
-    if base.positive != data.positive and "from" not in values:
+    if canonicalise_labels(base.positive) != data.positive and "from" not in values:
         return ()  # a detector of mitoses is no start for one of other cells
     return tuple(name for name in ("segmenter", "backbone") if _fits(base, name, values))
 

@@ -10,7 +10,7 @@ from mitoray.data.splits import Folds, deal_folds
 from mitoray.errors import UsageError
 from mitoray.inference.bundle import NEVER_REJECTED, Ensemble, Head
 from mitoray.inference.pipeline import combine_classes
-from mitoray.io.marks import normalise_label
+from mitoray.io.labels import normalise_label
 from mitoray.numerics import logit
 from mitoray.training.config import PLAIN_ROWS
 from mitoray.training.ensembles import LINEAR, Blend, ScoredMember, fit_calibration

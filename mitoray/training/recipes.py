@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mitoray.data.samples import Field, Patch, Sample, count_positives
-from mitoray.io.marks import normalise_label
+from mitoray.io.labels import normalise_label
 from mitoray.networks.config import Steps
 from mitoray.training.crops import Mixing, Sampling
 from mitoray.training.mining import Mining

@@ -114,3 +114,16 @@ def test_onnx_runtime_starts_no_telemetry(run, field, tmp_path):
     result = cli("detect", run, field, "--out", tmp_path / "out", env=kept | {"HOME": str(home)})
     assert result.returncode == 0
     assert not list(home.rglob("Microsoft"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--mpp", "0.25", "--mpp=0.5"],
+        ["--set", "seed=1", "--set", "seed=2"],
+        ["--set", "search.trials=5", "--trials", "9"],
+    ],
+)
+def test_a_setting_that_is_given_two_values_is_refused(tmp_path, flags):
+    ended = cli("train", tmp_path, "--out", tmp_path / "run", *flags)
+    assert ended.returncode == 2 and "Keep one." in ended.stderr

@@ -75,6 +75,16 @@ def test_marks_may_lie_apart_and_need_no_image(out):
     assert list(mitoray.recount(out).results.values()) == [result]
 
 
+def test_a_review_may_be_json_and_none_is_passed_over(out):
+    (out / "reviewed").mkdir()
+    pair = [rectangle(None, x, 5, x + 20, 25)[2] for x in (5, 305)]
+    (out / "reviewed/a.scn.json").write_text(geojson(("Tumor: Mitosis", "MultiPolygon", pair)))
+    assert [result.count for result in mitoray.recount(out).results.values()] == [2]
+    (out / "reviewed/b.geojson").write_text(geojson())
+    with pytest.raises(MitorayError, match=r"b\.geojson: is not the GeoJSON of an image"):
+        mitoray.recount(out)
+
+
 @pytest.mark.parametrize(
     ("mark", "cause"),
     [

@@ -55,6 +55,7 @@ FORMATS = {
     "labelimg": {"a.txt": YOLO, "classes.txt": "imposter\nmitosis\n"},
     "mitos14": {"m/a_mitosis.csv": "20,40,0.65 \n", "m/a_not_mitosis.csv": "60;10;0,0"},
     "chosen": {"a.xml": ASAP, "a.csv": "x,y", "dataset.yaml": "mpp: 0.5\nformat: asap"},
+    "reviewed as json": {"a.csv": "x,y", "reviewed/a.json": QUPATH},
     "reviewed": {"a.csv": "x,y", "reviewed/any/a.geojson": QUPATH},
 }
 ONLY_MITOSES = {
@@ -96,17 +97,20 @@ def test_what_midog_did_not_label_is_left_out_and_what_coco_did_not_is_empty(tmp
         assert mitoray.inspect(lay_out(tmp_path, files)).images == count
 
 
-def test_sliderunner_without_its_deleted_rows(tmp_path):
-    with closing(sqlite3.connect(lay_out(tmp_path, {"a.png": None}) / "all.sqlite")) as database:
+def test_sliderunner_without_its_deleted_rows_or_another_folders_marks(tmp_path):
+    with closing(sqlite3.connect(lay_out(tmp_path, {"p1/a.png": None}) / "all.sqlite")) as database:
         database.executescript("""
-            CREATE TABLE Slides (uid, filename); INSERT INTO Slides VALUES (1, 'a.svs');
+            CREATE TABLE Slides (uid, filename, directory);
+            INSERT INTO Slides VALUES (1, 'a.svs', 'p1'), (2, 'a.svs', 'p2');
             CREATE TABLE Classes (uid, name);
             INSERT INTO Classes VALUES (1, 'Mitose'), (2, 'Hard negative');
             CREATE TABLE Annotations (uid, slide, type, agreedClass, deleted);
-            INSERT INTO Annotations VALUES (1, 1, 5, 1, 0), (2, 1, 1, 2, NULL), (3, 1, 1, 1, 1);
+            INSERT INTO Annotations VALUES (1, 1, 5, 1, 0), (2, 1, 1, 2, NULL), (3, 1, 1, 1, 1),
+                (4, 2, 1, 1, 0);
             CREATE TABLE Annotations_coordinates (uid, annoId, coordinateX, coordinateY, orderIdx);
             INSERT INTO Annotations_coordinates
-            VALUES (1, 1, 15, 35, 1), (2, 1, 25, 45, 2), (3, 2, 60, 10, 1), (4, 3, 5, 5, 1);""")
+            VALUES (1, 1, 15, 35, 1), (2, 1, 25, 45, 2), (3, 2, 60, 10, 1), (4, 3, 5, 5, 1),
+                (5, 4, 70, 50, 1);""")
     assert marks_px(tmp_path) == [[[20, 40]], [[60, 10]]]
 
 

@@ -3,14 +3,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitoray import MitorayError
+from mitoray.io.classing import Classer
+from mitoray.io.folder_settings import FolderSettings
+from mitoray.io.formats.registry import read_listing
+from mitoray.io.labels import Vocabulary
 from mitoray.io.marks import Mark
-from mitoray.io.tables import read_table
 
 
 def read(folder, text):
     path = folder / "marks.csv"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_table(path)
+    listing = read_listing(
+        path, FolderSettings(), has_image=not path.read_bytes().startswith(b"image")
+    )
+    classer = Classer(Vocabulary(), list(listing.values()))
+    return {image: list(map(classer.label, own.marks)) for image, own in listing.items()}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +57,6 @@ def test_a_row_without_coordinates_marks_an_image_as_empty(tmp_path):
     ("text", "cause"),
     [
         ("10,20\n", "no header"),
-        ("", "no header"),
         ("x,y\n10,5,20,5\n", "line 2: has more cells"),
         ("x,y,\n10,5,20\n", "line 2: has more cells"),
         ("x;y\n1.234;20\n", "decimals or thousands"),
@@ -58,7 +64,6 @@ def test_a_row_without_coordinates_marks_an_image_as_empty(tmp_path):
         ("x,y\nnan,2\n", "not a coordinate"),
         ("x,y\n1\n", "not a coordinate"),
         ("x,y,x\n1,2,3\n", "could both be"),
-        ("x,y,what\n1,2,Hard negative\n", "column 'what' holds the label"),
         ("image,x,y\n,1,2\n", "names no image"),
         ("x,y,probability\n1,2,0.9\n", "a model's detections"),
         ("x,y\n1,2\n".encode("utf-16"), "UTF-8"),

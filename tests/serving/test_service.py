@@ -26,7 +26,7 @@ from mitoray import MitorayError
 from mitoray.inference.bundle import name_file, open_bundle, write_bundle
 from mitoray.inference.exports import as_geojson
 from mitoray.serving.guard import Gate
-from tests.helpers import cli, edit_bundle, running, socket_hosts, wait_for
+from tests.helpers import cli, edit_bundle, running, socket_hosts, wait_for, write_slide
 
 pytestmark = pytest.mark.ray
 
@@ -80,6 +80,13 @@ def test_the_cli_python_and_http_give_identical_detections(client, run, unseen, 
         assert all(summary[key] == python[key] for key in ("count", "tissue_mm2", "mpp", "hotspot"))
         total += python["count"]
     assert total > 6
+
+
+def test_an_uploaded_slide_is_read_as_its_file_is(client, run, field, tmp_path):
+    slide = write_slide(tmp_path / "a.svs", np.asarray(Pillow.open(field)), 0.26, (4,), 33005)
+    answer = client.post("/v1/detect", files={"file": slide.read_bytes()}).json()
+    assert answer == mitoray.load(run).detect(slide).model_dump(mode="json")
+    assert answer["mpp"] == 0.26
 
 
 def test_one_patch_or_many_and_a_bad_one_spoils_only_its_own_request(client, run, patches):
@@ -229,7 +236,13 @@ def test_the_gate_refuses_overload_and_other_addresses_without_a_token():
 
 @pytest.mark.parametrize(
     ("good", "form", "cause"),
-    [(False, {"mpp": 0.25}, "not a PNG"), (True, {}, "unknown"), (True, {"mpp": "nan"}, "outside")],
+    [
+        (False, {"mpp": 0.25}, "of no format"),
+        (True, {}, "unknown"),
+        (True, {"mpp": "nan"}, "outside"),
+        (True, {"mpp": 0.25, "roi": "{}"}, "roi: is no field"),
+        (True, {"mpp": [0.25, 0.5]}, "mpp: is given 2 times"),
+    ],
 )
 def test_a_bad_request_gets_its_cause(client, field, good, form, cause):
     upload = ("scan.png", field.read_bytes() if good else b"junk")

@@ -1,0 +1,1 @@
+"""The readers of annotation files. `registry` chooses among them."""
