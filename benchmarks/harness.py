@@ -90,6 +90,17 @@ def midesec(data: Path, work: Path) -> tuple[Path, Path]:
     return folders
 
 
+def atypical_patches(data: Path, work: Path) -> tuple[list[Path], Path]:
+    """Returns the open sets of atypical and normal patches, and TUPAC16's patches to test on."""
+    source, folders = data / "amibr", (work / "data/MIDOG21", work / "data/TUPAC16")
+    for folder in folders:
+        if not folder.exists():
+            samples = read_folders(source, None, decode=False).samples
+            own = [sample for sample in samples if sample.path.name.startswith(folder.name)]
+            linked(own, source, folder.with_suffix(".draft")).rename(folder)
+    return [folders[0], data / "atnorm-md", data / "atnorm-br"], folders[1]
+
+
 def divide(samples: Sequence[Sample], cases: Sequence[str]) -> tuple[list[Sample], list[Sample]]:
     """Returns the samples outside some cases, and those inside."""
     return [s for s in samples if s.case not in cases], [s for s in samples if s.case in cases]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mitoray.classifiers.kinds import ClassifierSettings
+from mitoray.classifiers.kinds import ClassifierSettings, Parameters
 from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
@@ -29,8 +29,9 @@ from mitoray.training.trials import Journal, Objective, make_space
 UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
 
 
-def record(out: Path, name: object, score: float | None) -> None:
-    write_atomically(out / f"trial-{name}.json", json.dumps({"score": score}))
+def record(out: Path, name: object, score: float | None, parameters: Parameters) -> None:
+    trial = {"score": score, "parameters": parameters}
+    write_atomically(out / f"trial-{name}.json", json.dumps(trial))
 
 
 def open_selection(folder: Path, workers: Workers) -> ModelSelection:
@@ -63,7 +64,7 @@ def cross_validated(config: dict[str, Any], table: FeatureTable, out: Path) -> d
         method="predict_proba",
     )[:, 1]
     score = float(np.mean([table.score_fold(chances, fold) for fold in table.folds]))
-    record(out, tune.get_context().get_trial_id(), score)
+    record(out, tune.get_context().get_trial_id(), score, parameters)
     return {"score": score}
 
 
@@ -113,9 +114,9 @@ def in_process(table: FeatureTable, out: Path, trials: int) -> None:
             scores.append(objective.score_fold("xgboost", parameters, fold, logits))
             trial.report(mean := float(np.mean(scores)), fold)
             if fold + 1 < len(table.folds) and trial.should_prune():
-                record(out, trial.number, None)
+                record(out, trial.number, None, parameters)
                 raise optuna.TrialPruned
-        record(out, trial.number, mean)
+        record(out, trial.number, mean, parameters)
         return mean
 
     sampler = optuna.samplers.TPESampler(seed=table.seed)

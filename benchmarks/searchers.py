@@ -5,6 +5,7 @@ import time
 import warnings
 from pathlib import Path
 
+import models
 import numpy as np
 import problems
 from contenders import CONTENDERS, losses
@@ -15,18 +16,21 @@ from mitoray.search import AHBASearch, CBOASearch
 from mitoray.search.space import domain_of
 
 TRIALS, PEER = 100, "Optuna TPE"
+GROUPS = problems.FUNCTIONS | models.MODELS
 Curves = dict[str, dict[str, np.ndarray]]
 
 
 def best_so_far(work: Path, group: str, name: str, contender: str, seeds: int) -> np.ndarray:
     """The median over the seeds, after each trial."""
 
+    def pose(seed: int) -> problems.Problem:
+        is_real = group in models.MODELS
+        return models.problem(group, name) if is_real else problems.problem(group, name, seed)
+
     def tried(seed: int) -> list[float]:
         return remembered(
             work / "searchers" / contender / f"{name}-{seed}.json",
-            lambda: {
-                "losses": losses(contender, problems.problem(group, name, seed), TRIALS, seed)
-            },
+            lambda: {"losses": losses(contender, pose(seed), TRIALS, seed)},
         )["losses"]
 
     return np.median([np.minimum.accumulate(tried(seed)) for seed in range(seeds)], axis=0)
@@ -69,12 +73,12 @@ def suggestion_ms(kind: type, in_flight: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
-    parser.add_argument("--group", choices=problems.FUNCTIONS, default="reporting")
+    parser.add_argument("--group", choices=GROUPS, default="reporting")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    names = list(problems.FUNCTIONS[args.group])
+    names = list(GROUPS[args.group])
     curves = {
         contender: {n: best_so_far(args.work, args.group, n, contender, args.seeds) for n in names}
         for contender in CONTENDERS

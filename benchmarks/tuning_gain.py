@@ -1,60 +1,58 @@
-"""Average precision on unseen cases, with and without the search, on the same features."""
+"""What the default search gains on unseen cases, over the untuned model on the same features."""
 
 import shutil
+from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import median
 
-from harness import Row, arguments, fresh, midesec, print_table, remembered
-from training import default_run
+from harness import Row, arguments, atypical_patches, fresh, midesec, print_table, remembered
 
 import mitoray
 
-TESTS = ("P00", "midog094")
-VARIANTS = {
-    "Untuned": {"search.name": "none"},
-    "Best trial alone": {
-        "search.averaged": 1,
-        "search.fixed": ["linear_share", "segmenter_weight"],
-    },
-    "Best few averaged": {"search.fixed": ["linear_share", "segmenter_weight"]},
-    "And the segmenter's weight": {"search.fixed": ["linear_share"]},
-    "And the linear model (default)": {},
-}
+
+def measure(training: list[Path], test: Path, run: Path, seed: int, minutes: float | None) -> Row:
+    """Trains without a search, and then with one. The test set is scored, and chooses nothing."""
+    options = {"test": test, "seed": seed}
+    untuned = mitoray.train(training, out=run, searcher="none", **options)
+    searched = shutil.copytree(run, fresh(run.with_name(f"{run.name}-searched")))
+    tuned = mitoray.train(training, out=searched, minutes=minutes, **options)
+    trials = mitoray.trials(searched)
+    scores = {"trials": len(trials), "first": trials.score.iloc[0], "best": trials.score.max()}
+    return scores | {"untuned": untuned.quality.model_dump(), "tuned": tuned.quality.model_dump()}
 
 
-def scores(data: Path, work: Path, seed: int) -> Row:
-    """Every variant starts from the default run's networks, features and trials."""
-    default_run(data, work, seed)
-    run = shutil.copytree(work / f"default-{seed}", fresh(work / "variant"))
+def summarise(title: str, measure_name: str, seeds: list[Row]) -> list[object]:
+    def cell(values: list[float]) -> str:
+        return f"{median(values):.3f} ({', '.join(f'{value:.3f}' for value in values)})"
 
-    training, own_lab = midesec(data, work)
-    tests = own_lab, data / "midog094"
-
-    def quality(settings: Row, test: Path) -> Row:
-        options = {"out": run, "seed": seed, "set": settings, "test": test}
-        return mitoray.train(training, **options).quality.model_dump()
-
-    return {name: [quality(own, test) for test in tests] for name, own in VARIANTS.items()}
+    untuned, tuned = ([seed[kind][measure_name] for seed in seeds] for kind in ("untuned", "tuned"))
+    gains = [after - before for before, after in zip(untuned, tuned, strict=True)]
+    in_folds = [seed["best"] - seed["first"] for seed in seeds]
+    trials = round(median(seed["trials"] for seed in seeds))
+    return [title, trials, *map(cell, (in_folds, untuned, tuned, gains))]
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=30, help="of each search on patches")
+    parser.add_argument("--only", choices=("patches", "midesec"))
     args = parser.parse_args()
-    seeds = [
-        remembered(args.work / f"gain-{seed}.json", lambda s=seed: scores(args.data, args.work, s))
-        for seed in range(args.seeds)
-    ]
-
-    def cell(variant: str, test: int, measure: str) -> str:
-        values = [seed[variant][test][measure] for seed in seeds]
-        return f"{mean(values):.3f} ({', '.join(f'{value:.3f}' for value in values)})"
-
-    columns = [(test, m) for m in ("average_precision", "f1") for test in range(len(TESTS))]
-    print_table(
-        ["Bundle", *(f"{TESTS[test]}, {measure}" for test, measure in columns)],
-        ([name, *(cell(name, *column) for column in columns)] for name in VARIANTS),
-    )
+    own_lab, own_lab_test = midesec(args.data, args.work)
+    tasks = {
+        "patches": (*atypical_patches(args.data, args.work), args.minutes, "balanced_accuracy"),
+        "midesec": ([own_lab], own_lab_test, None, "f1"),
+    }
+    rows = []
+    for name in [args.only] if args.only else tasks:
+        training, test, minutes, measure_name = tasks[name]
+        seeds = []
+        for seed in range(args.seeds):
+            run = args.work / f"{name}-{seed}"
+            job = partial(measure, training, test, run, seed, minutes)
+            seeds.append(remembered(args.work / f"gain-{run.name}.json", job))
+        rows.append(summarise(f"{name}, {measure_name}", measure_name, seeds))
+    print_table(["Data", "Trials", "Gain in the folds", "Untuned", "Tuned", "Gain"], rows)
 
 
 if __name__ == "__main__":

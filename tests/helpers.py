@@ -1,5 +1,6 @@
 """Small data and quick settings for the tests."""
 
+import io
 import json
 import os
 import signal
@@ -7,12 +8,13 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pypdf
 import tifffile
 from PIL import Image as Pillow
 
@@ -198,3 +200,28 @@ def socket_hosts(processes):
             for link in process.net_connections("inet"):
                 hosts |= {end.ip.removeprefix("::ffff:") for end in (link.laddr, link.raddr) if end}
     return hosts
+
+
+def print_text(page, pages=None):
+    """Prints a browser's page on A4, and returns the PDF's words."""
+    reader = pypdf.PdfReader(io.BytesIO(page.pdf(format="A4")))
+    assert pages in (None, len(reader.pages))
+    return " ".join(" ".join(own.extract_text() for own in reader.pages).split())
+
+
+@contextmanager
+def run_server(*words, token=""):
+    """Runs `mitoray serve`, which prints its URL when it is ready."""
+    process = psutil.Popen(
+        [*MITORAY, "serve", *words, "--port", "0"],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=as_in_a_terminal,
+        env=os.environ | {"MITORAY_TOKEN": token},
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.terminate()
+            process.wait(60)

@@ -11,12 +11,13 @@ from mitoray.data.splits import split
 from mitoray.device import announce_device, choose_device
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.counts import measure_errors
+from mitoray.evaluation.methods import summarise_data
 from mitoray.evaluation.scores import (
     Scores,
     check_comparable,
     count_seen,
 )
-from mitoray.inference.bundle import MANIFEST, Manifest, open_bundle, write_bundle
+from mitoray.inference.bundle import MANIFEST, Manifest, Refit, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
 from mitoray.inference.familiarity import fit_reference
 from mitoray.inference.pipeline import Pipeline
@@ -90,7 +91,9 @@ def calibrate(
     dataset = read_folders(data, mpp, decode=False)
     images = manifest.origin.images + [sample.digest for sample in dataset.samples]
     earlier = _earlier_result(folder, images)
-    check_comparable(dataset, manifest.positive, detects=manifest.networks.segmenter is not None)
+    is_review = all(patch.is_lone for patch in dataset.patches)  # whose single cells all serve
+    scored = dataset.with_samples(dataset.scored) if is_review else dataset
+    check_comparable(scored, manifest.positive, detects=manifest.networks.segmenter is not None)
     samples, place = dataset.samples, dataset.samples[0].path.parent
     if seen := count_seen(samples, manifest):
         raise UsageError(
@@ -126,17 +129,21 @@ def calibrate(
     bundle = pipeline.bundle
     if best in PENALTIES:
         bundle = refit(pipeline, lab, range(len(samples)), PENALTIES[best])
+    summary = summarise_data(dataset, folds)
     origin = {
         "cases": sorted({*manifest.origin.cases, *dataset.cases}),
         "images": images,
         "recipe": CALIBRATED,
+        "calibrations": [*manifest.origin.calibrations, Refit(data=summary, refitted=best)],
     }
     changes: dict[str, object] = {"origin": manifest.origin.model_copy(update=origin)}
     if dataset.fields:  # whatever was refitted, the lab's images are now familiar and measured
         reference = fit_reference(lab.stains, Cells.join(lab.cells).features)
         changes["references"] = [*manifest.references, reference]
         changes["inference"] = bundle.manifest.inference.model_copy(update={"quality": lab.quality})
-        changes["errors"] = measure_errors(manifest.errors, outcomes[best], 0)
+        changes["errors"] = measure_errors(
+            manifest.errors, outcomes[best][: len(dataset.fields)], 0
+        )
     manifest = bundle.manifest.model_copy(update=changes)
     if earlier and earlier.model_id != manifest.model_id:
         raise _not_empty(folder)

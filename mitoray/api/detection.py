@@ -13,23 +13,20 @@ from mitoray.device import (
     announce_device,
     check_device_name,
     map_in_threads,
-    require_gpu,
     split_chunks,
 )
-from mitoray.errors import MitorayError, UsageError
+from mitoray.errors import MitorayError, ResolutionError, UsageError
 from mitoray.inference.head_models import open_model
-from mitoray.inference.overview import draw_overview
-from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch, read_region
+from mitoray.inference.pipeline import PATCHES_AT_ONCE, Pipeline, load, read_patch
 from mitoray.inference.results import (
     WINDOW_MM2,
     Classification,
     Detections,
-    Findings,
     check_threshold,
     check_window,
-    list_rejected,
 )
 from mitoray.inference.results_folder import Receipt, Results
+from mitoray.inference.searching import Search, Task, blame_for_deaths
 from mitoray.io.file_kinds import SLIDE_SUFFIXES, is_zarr
 from mitoray.io.folder_settings import find_nearest_mpp
 from mitoray.io.folders import find_files, list_strangers, sort_images
@@ -37,11 +34,8 @@ from mitoray.io.images import check_mpp
 from mitoray.io.reading import open_raster
 from mitoray.progress import log, show_progress
 from mitoray.storage import (
-    WHOLLY_FINGERPRINTED_BYTES,
     Paths,
     as_paths,
-    compute_key,
-    digest_file,
     fingerprint_file,
     is_remote,
     reach_path,
@@ -104,7 +98,7 @@ def _check_resolution(inputs: dict[Path, float | None]) -> None:
         try:
             with open_raster(path, None):
                 return
-        except UsageError as error:
+        except ResolutionError as error:
             unknown.append(error)
         except MitorayError:
             continue
@@ -113,63 +107,13 @@ def _check_resolution(inputs: dict[Path, float | None]) -> None:
 
 
 @dataclass(frozen=True)
-class _Task:
-    path: Path
-    mpp: float | None
-    roi: Path | None
-
-
-@dataclass(frozen=True)
 class _Work:
     """An image that has no finished result. `key` covers all that its result will depend on."""
 
-    task: _Task
+    task: Task
     receipt: Receipt
     key: str
     is_large: bool
-
-
-@dataclass
-class _Job:
-    """Searches one image. Whatever goes wrong with that file is returned, not raised."""
-
-    pipeline: Pipeline
-    hotspot_mm2: float
-    threshold: float | None
-    roi_classes: Sequence[str] = ()
-
-    def __call__(self, task: _Task) -> Findings | MitorayError:
-        self.pipeline.open()
-        try:
-            return self._search(task)
-        except MitorayError as error:
-            return error
-        except Exception as error:
-            if self.pipeline.device == "cuda":
-                require_gpu(f"{task.path} was being searched on a GPU")
-            return _cannot_search(task, f"{type(error).__name__}: {error}")
-
-    def _search(self, task: _Task) -> Findings:
-        with open_raster(task.path, task.mpp) as raster:
-            region = read_region(task.roi, raster, self.roi_classes)
-            scan = self.pipeline.scan(raster, region, task.path.name)
-            result, basis = self.pipeline.count(scan, self.hotspot_mm2, self.threshold)
-            rejected = list_rejected(scan, result.threshold)
-            overview = None
-            if raster.pyramid.is_slide or result.hotspot or result.exclusions:
-                overview = draw_overview(raster, scan.thumbnail, result, rejected, task.path.name)
-            return Findings(result, rejected, overview, basis.pack())
-
-
-def _cannot_search(task: _Task, cause: str) -> MitorayError:
-    return MitorayError(
-        f"{task.path}: could not be searched ({cause}). It may be damaged, or need more memory:"
-        " export it again, or repeat the command on a larger machine."
-    )
-
-
-def _killed_workers(task: _Task, cause: str) -> MitorayError:
-    return _cannot_search(task, f"it killed every worker that tried: {cause}")
 
 
 def detect(
@@ -213,20 +157,20 @@ def detect(
     inputs = list_inputs(images, mpp)
     rois = _pair_regions(roi, list(inputs))
     pipeline = Pipeline(open_model(model, atypical))
-    settings = hotspot_mm2, threshold, pipeline.model_id, list(roi_classes)
+    search = Search(pipeline, hotspot_mm2, threshold, roi_classes)
     pipeline.extractor.require_segmenter()
     results = Results(folder)
     batch = Batch[Detections]()
-    tasks = [_Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
+    tasks = [Task(path, own_mpp, rois.get(path)) for path, own_mpp in inputs.items()]
     try:
-        if work := _find_unfinished(tasks, settings, results, batch):
+        if work := _find_unfinished(tasks, search, results, batch):
             several_slides = sum(item.is_large for item in work) > 1
             with Workers(address, device=device, all_gpus=several_slides) as workers:
                 workers.check([item.task.path for item in work] + list(rois.values()))
                 workers.take_turn()
                 workers.announce_device()
                 bundle = pipeline.bundle.in_memory() if workers.on_ray else pipeline.bundle
-                job = _Job(Pipeline(bundle, workers.device), hotspot_mm2, threshold, roi_classes)
+                job = replace(search, pipeline=Pipeline(bundle, workers.device))
                 _search_all(workers, job, work, results, batch)
     except BaseException:
         with suppress(MitorayError):  # the first fault is the one to tell
@@ -239,7 +183,7 @@ def detect(
 
 
 def _find_unfinished(
-    tasks: list[_Task], settings: object, results: Results, batch: Batch[Detections]
+    tasks: list[Task], search: Search, results: Results, batch: Batch[Detections]
 ) -> list[_Work]:
     """Returns the work to do. Finished results and unreadable files go straight into `batch`."""
     work = []
@@ -253,10 +197,7 @@ def _find_unfinished(
             batch.fail(path, error)
             results.fail(results.receipts.find(path, None), str(error))
             continue
-        changed_at = stat.st_mtime if stat.st_size > WHOLLY_FINGERPRINTED_BYTES else None
-        key = compute_key(
-            fingerprint, changed_at, task.mpp, task.roi and digest_file(task.roi), settings
-        )
+        key = search.compute_key(task, fingerprint)
         receipt = results.receipts.find(path, fingerprint)
         if done := results.find_finished(receipt, key):
             batch.results[path] = done
@@ -269,7 +210,7 @@ def _find_unfinished(
 
 
 def _search_all(
-    workers: Workers, job: _Job, work: list[_Work], results: Results, batch: Batch[Detections]
+    workers: Workers, job: Search, work: list[_Work], results: Results, batch: Batch[Detections]
 ) -> None:
     """Searches small images many to a worker, and then slides one by one."""
     for is_large in False, True:
@@ -279,7 +220,7 @@ def _search_all(
             group.sort(key=lambda item: results.receipts.attempt_marker(item.receipt).exists())
             in_turn = _mark_attempts(group, results)
         tasks = [_absolute(item.task) if workers.on_ray else item.task for item in group]
-        answers = workers.map("Detecting", job, tasks, 1 if is_large else 16, _killed_workers)
+        answers = workers.map("Detecting", job, tasks, 1 if is_large else 16, blame_for_deaths)
         for item, answer in zip(in_turn, answers, strict=True):
             if isinstance(answer, MitorayError):
                 batch.fail(item.task.path, answer)
@@ -298,7 +239,7 @@ def _mark_attempts(slides: list[_Work], results: Results) -> Iterator[_Work]:
         marker.unlink(missing_ok=True)
 
 
-def _absolute(task: _Task) -> _Task:
+def _absolute(task: Task) -> Task:
     return replace(task, path=task.path.absolute(), roi=task.roi and task.roi.absolute())
 
 

@@ -65,7 +65,7 @@ def evaluate(
         _check_report_path(reach_path(report))
     bundle, place = open_bundle(model), locate_model(model)
     device = choose_device(device)
-    dataset = read_folders(data, mpp, decode=False)
+    dataset = _read_scored(data, mpp)
     pipeline = _open_for(dataset, bundle, threshold, device)
     manifest = pipeline.manifest
     groups = assign_groups(dataset.samples, as_paths(data), by) if by else {}
@@ -74,14 +74,19 @@ def evaluate(
     if by:
         assessment = add_group_scores(assessment, by, groups)
     names = [path.resolve().name for path in as_paths(data)]
-    if report is None:
-        in_run = pipeline.bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
-        key = compute_key(manifest.model_id, dataset.identity, *groups.values())
-        home = place if in_run else Path()
-        report = home / "evaluations" / f"{names[0]}-{key[:8]}" / "report.html"
+    in_run = bundle.folder != place and (is_remote(place) or os.access(place, os.W_OK))
+    name = f"{names[0]}-{compute_key(manifest.model_id, dataset.identity, *groups.values())[:8]}"
+    report = report or (place if in_run else Path()) / "evaluations" / name / "report.html"
     title = f"{place.resolve().name} on {', '.join(names)}"
     write_atomically(as_path(report), render_report(title, manifest, assessment))
-    return assessment.evaluation.model_copy(update={"report": str(report)})
+    evaluation = assessment.evaluation.model_copy(update={"report": str(report)})
+    if in_run:
+        from mitoray.training.evaluations import add_evaluation
+        from mitoray.training.run import Run
+
+        if (run := Run(place)).record_path.exists():
+            add_evaluation(run, name, bundle.manifest.model_id, ", ".join(names), evaluation)
+    return evaluation
 
 
 def compare(
@@ -105,12 +110,19 @@ def compare(
         MitorayError: The data cannot be read, or asks another question than a model answers.
     """
     bundles, device = (open_bundle(first), open_bundle(second)), choose_device(device)
-    dataset = read_folders(data, mpp, decode=False)
+    dataset = _read_scored(data, mpp)
     pipelines = [_open_for(dataset, bundle, None, device) for bundle in bundles]
     announce_device(device)
     return compare_assessments(
         *(assess(predict(p, dataset.samples), p.manifest) for p in pipelines)
     )
+
+
+def _read_scored(data: Paths, mpp: float | None) -> Dataset:
+    """Reads data. Of a review that has complete areas, its single cells are left out."""
+    dataset = read_folders(data, mpp, decode=False)
+    is_review = all(patch.is_lone for patch in dataset.patches)
+    return dataset.with_samples(dataset.scored) if is_review else dataset
 
 
 def _open_for(data: Dataset, bundle: Bundle, threshold: float | None, device: str) -> Pipeline:

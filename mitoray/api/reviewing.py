@@ -18,8 +18,9 @@ from mitoray.device import announce_device
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import predict
 from mitoray.geometry import MATCH_RADIUS_UM, nearest_distance
-from mitoray.inference.exports import GREEN, ORANGE
+from mitoray.inference.exports import BLUE, GREEN, ORANGE
 from mitoray.inference.pipeline import Pipeline, load
+from mitoray.inference.scanning import watch_in_terminal
 from mitoray.io.folders import REVIEWED
 from mitoray.io.formats.geojson import collection, feature, join_polygons, polygon
 from mitoray.io.labels import DOUBTFUL
@@ -32,7 +33,7 @@ from mitoray.training.run import Run
 UNMARKED = "unmarked"
 """A class that training refuses, so that no question goes unanswered into the labels."""
 
-COLOURS = {"mitosis": GREEN, "look-alike": (0, 110, 255), "region": (90, 90, 90)}
+COLOURS = {"mitosis": GREEN, "look-alike": BLUE, "region": (90, 90, 90)}
 WINDOW_UM = 200
 LEAST_PROBABILITY = 0.02
 
@@ -185,7 +186,7 @@ def _ask_about_doubtful(
         try:
             with open_raster(image, mpp) as raster:
                 whole = FIELD.admits(raster) and not raster.pyramid.is_slide
-                cells = pipeline.scan(raster, label=image.name).cells
+                cells = pipeline.scan(raster, watch=watch_in_terminal(image.name)).cells
                 found[image] = cells, raster.bounds_um, raster.mpp, whole
         except MitorayError as error:
             batch.fail(image, error)

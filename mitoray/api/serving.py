@@ -1,5 +1,6 @@
 """`serve`, and `service` for programs that want to go on while it runs."""
 
+from mitoray.inference.pipeline import Pipeline
 import ipaddress
 import os
 import socket
@@ -15,6 +16,8 @@ from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.head_models import open_model
 from mitoray.progress import log
 from mitoray.serving.guard import TOKEN_VARIABLE
+from mitoray.serving.slides.library import check_folders
+from mitoray.storage import make_folder
 
 
 @contextmanager
@@ -26,6 +29,8 @@ def service(
     device: str | None = None,
     *,
     atypical: str | Path | None = None,
+    slides: str | Path | None = None,
+    out: str | Path | None = None,
 ) -> Iterator[str]:
     """Serves a model over HTTP during a `with` block, and yields its URL.
 
@@ -36,21 +41,26 @@ def service(
         address: A Ray cluster to work on, as HOST:PORT or "auto".
         device: "cpu" or "cuda". By default, a GPU if one works.
         atypical: A model of atypical patches, to take the place of that head.
+        slides: A folder of slides, to count and to review in the page.
+        out: The folder for their results, their reviews and any uploads.
 
     Raises:
         MitorayError: The model is damaged, or the address cannot be used.
     """
-    open_model(model, atypical).in_memory()  # checks every file
+    Pipeline(open_model(model, atypical).in_memory()).open()  # Serve would try for a minute
+    folders = check_folders(slides, out)
     host = "127.0.0.1" if host == "localhost" else host
     _check_host(host)
+    if folders:
+        make_folder(folders[1])
     callers_ray = is_ray_running()
     if not (address or callers_ray):  # on a cluster, the port may be that of its running Serve
         port = _free_port(host, port)
     with Workers(address, device=device) as workers, ExitStack() as stack:
         if workers.device == "cuda":
-            workers.check()
+            workers.check(folders or ())
         elif address:  # its replicas can do without a free CPU
-            workers.check_nodes()
+            workers.check_nodes(folders or ())
         workers.announce_device()
         log.info("Starting the service.")
         workers.connect()
@@ -61,9 +71,15 @@ def service(
 
         if not callers_ray:
             stack.callback(forget_serve_client)
-        sizes = application.size_replicas(workers.capacity(), workers.device, shared=bool(address))
+        sizes = application.size_replicas(
+            workers.capacity(), workers.device, bool(address), bool(folders)
+        )
         settings = application.AppSettings(
-            model=str(model), atypical=atypical and str(atypical), **sizes
+            model=str(model),
+            atypical=atypical and str(atypical),
+            slides=slides and str(slides),
+            out=out and str(out),
+            **sizes,
         )
         app = application.build_app(settings, ray.get_runtime_context().get_node_id())
         try:
@@ -84,9 +100,13 @@ def serve(
     device: str | None = None,
     *,
     atypical: str | Path | None = None,
+    slides: str | Path | None = None,
+    out: str | Path | None = None,
 ) -> None:
     """Serves a model as `service` does until the process is interrupted, and prints its URL."""
-    with service(model, host, port, address, device, atypical=atypical) as url:
+    with service(
+        model, host, port, address, device, atypical=atypical, slides=slides, out=out
+    ) as url:
         print(url, flush=True)
         log.info(f"Serving {model}. Open {url} in a browser; the API is at /docs. Ctrl-C stops it.")
         while True:

@@ -420,12 +420,14 @@ def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="Beyond loopback, set MITORAY_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    slides: Annotated[str | None, typer.Option(help="A folder of slides to review.")] = None,
+    out: Annotated[str | None, typer.Option(help="The folder for their results.")] = None,
     atypical: Atypical = None,
     address: Address = None,
     device: Device = None,
 ) -> None:
-    """Serve a model over HTTP."""
-    mitoray.serve(model, host, port, address, device, atypical=atypical)
+    """Serve a model over HTTP, with a page in which to count and review slides."""
+    mitoray.serve(model, host, port, address, device, atypical=atypical, slides=slides, out=out)
 
 
 @app.command()

@@ -152,6 +152,12 @@ def status(run: Status) -> str:
         lines.append(f"{'Report':<19}{run.report}")
     if run.quality:
         lines += [f"\nOn {run.quality.images} images of unseen cases:", evaluation(run.quality)]
+    for own in run.evaluations:
+        figures = [
+            f"{n} {_format(value, own.intervals.get(n))}" for n, value in own.figures.items()
+        ]
+        seen = f", {own.seen_in_training} of them seen in training" * bool(own.seen_in_training)
+        lines.append(f"{'Evaluated':<19}{own.data}, {own.images} images{seen}: {figures[0]}")
     return "\n".join(lines + notes(run.notes))
 
 

@@ -10,6 +10,7 @@ import shapely
 
 from mitoray.data.fields import MarkedPart, split_into_fields
 from mitoray.data.labelling import Labeller, Marked
+from mitoray.data.reviews import locate_slide, split_review
 from mitoray.data.samples import (
     Dataset,
     Field,
@@ -25,12 +26,13 @@ from mitoray.errors import MitorayError, UsageError
 from mitoray.io.annotations import AnnotatedFolder
 from mitoray.io.folder_settings import Folder, is_settings_file
 from mitoray.io.folders import find_files, is_split, list_groups, subfolders
-from mitoray.io.images import FolderMpp, check_mpp, check_patch_size
+from mitoray.io.images import FolderMpp, Raster, check_mpp, check_patch_size
 from mitoray.io.labels import DEFAULT_POSITIVE, Vocabulary, canonicalise_labels
 from mitoray.io.marks import Annotation, Mark
 from mitoray.io.placing import check_units, place_marks
 from mitoray.io.reading import open_raster
 from mitoray.io.regions import list_polygons
+from mitoray.io.review_log import ReviewLog, list_logs
 from mitoray.progress import log, show_progress
 from mitoray.storage import Paths, as_paths, reach_path
 
@@ -66,7 +68,8 @@ def read_dataset(
     if not folders:
         raise UsageError("No data was given. Name a folder, or list 'data' in the configuration.")
     check_shared_mpp(folders, mpp)
-    readers = [_FolderReader(folder, mpp, decode) for folder in folders]
+    kinds = (_ReviewReader if list_logs(own.path) else _FolderReader for own in folders)
+    readers = [kind(own, mpp, decode) for kind, own in zip(kinds, folders, strict=True)]
     plain = [reader for reader in readers if for_training and reader.holds_plain_tissue()]
     labelled = [reader for reader in readers if reader not in plain] or readers
     # A folder whose positive labels the caller lists is settled; the others must agree.
@@ -115,22 +118,14 @@ def _drop_copies(samples: list[Sample]) -> list[Sample]:
     return kept
 
 
-class _FolderReader:
+class _Reader:
+    """Makes the samples of one folder, under its settings."""
+
     def __init__(self, folder: Folder, mpp: float | None, decode: bool) -> None:
         self.root = root = folder.path
         if not root.is_dir():
             raise UsageError(f"{root}: is not a folder. Name the folder that holds the images.")
-        files = find_files(root)
-        for path in files:
-            if is_settings_file(path) and path.parent != root:
-                raise UsageError(
-                    f"{root}: holds a data set with settings of its own, {path.parent}."
-                    " Name each such folder by itself."
-                )
         self.settings = settings = folder.resolve_settings()
-        self.folder = AnnotatedFolder(root, files, settings)
-        if not self.folder.images:
-            raise MitorayError(f"{root}: holds no image or slide. Check the path.")
         self.mpp = folder.mpp if mpp is None else mpp
         if self.mpp is None and settings.mpp is not None:
             self.mpp = FolderMpp(settings.mpp)
@@ -145,6 +140,85 @@ class _FolderReader:
                 " Set both lists, with each label in one of them."
             )
         self.positive = canonicalise_labels(self.vocabulary.positive)
+
+    def holds_plain_tissue(self) -> bool:
+        return False
+
+    def read_tissue(self) -> Iterator[Sample]:
+        return iter(())
+
+    def read_labelled(self) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def _make_sample(
+        self, kind: type[Sample], path: Path, raster: Raster, part: MarkedPart, folders: list[str]
+    ) -> Sample:
+        left, top, right, bottom = part.region.box_px if part.region else raster.bounds_px
+        if self.decode:
+            raster.cut((left, top, right, bottom))
+        digest = digest_image(path, part.region)
+        return kind(
+            path=path,
+            digest=digest,
+            case=self._case(path, folders, digest),
+            mpp=raster.mpp,
+            size_px=(right - left, bottom - top),
+            cells=tuple(_label_cell(m, raster.mpp, self.vocabulary) for m in part.marks),
+            region=part.region,
+        )
+
+    def _case(self, path: Path, folders: list[str], digest: str) -> str:
+        if self.settings.case is None:
+            if original := _ROBOFLOW_COPY.fullmatch(path.stem):
+                folders = [*folders, original[1]]
+            return folders[0] if folders else name_own_case(path, digest)
+        found = re.search(self.settings.case, path.name)
+        case = found and found.group(1 if found.re.groups else 0)
+        if not case:
+            raise MitorayError(
+                f"{path}: its name does not fit the case pattern '{self.settings.case}'."
+                " Correct 'case' in dataset.yaml, or rename the file."
+            )
+        return case
+
+
+class _ReviewReader(_Reader):
+    """Reads a results folder: complete areas as fields, and other decided cells as patches."""
+
+    def read_labelled(self) -> Iterator[Sample]:
+        samples = list[Sample]()
+        for review in map(ReviewLog, list_logs(self.root)):
+            if review.source and review.list_standing():
+                path = locate_slide(review, review.source)
+                with open_raster(path, self.mpp or review.source.mpp) as raster:
+                    for is_area, part in split_review(review, raster, path):
+                        kind, case = Field if is_area else Patch, [review.source.case]
+                        samples.append(self._make_sample(kind, path, raster, part, case))
+        if not samples:
+            raise MitorayError(f"{self.root}: holds no decision. Review some slides in the page.")
+        if not any(isinstance(sample, Field) for sample in samples):
+            log.warning(
+                f"{self.root}: has no area that is marked complete, so it teaches only how to"
+                " judge a cell. To train a detector, mark some, such as each hotspot."
+            )
+        return iter(sorted(samples, key=lambda sample: isinstance(sample, Patch)))
+
+
+class _FolderReader(_Reader):
+    """Reads a folder of annotated fields, of class folders of patches, or of plain tissue."""
+
+    def __init__(self, folder: Folder, mpp: float | None, decode: bool) -> None:
+        super().__init__(folder, mpp, decode)
+        files = find_files(root := self.root)
+        for path in files:
+            if is_settings_file(path) and path.parent != root:
+                raise UsageError(
+                    f"{root}: holds a data set with settings of its own, {path.parent}."
+                    " Name each such folder by itself."
+                )
+        self.folder = AnnotatedFolder(root, files, self.settings)
+        if not self.folder.images:
+            raise MitorayError(f"{root}: holds no image or slide. Check the path.")
 
     def holds_plain_tissue(self) -> bool:
         """Tells whether it has only images, none of them a patch, and no file that could mark."""
@@ -214,34 +288,7 @@ class _FolderReader:
                 check_patch_size(raster.bounds_um[1], path)
                 x, y = (side / 2 for side in raster.size_px)
                 parts = iter([MarkedPart([Mark(x, y, folders.pop(0))])])
-            for part in parts:
-                left, top, right, bottom = part.region.box_px if part.region else raster.bounds_px
-                if self.decode:
-                    raster.cut((left, top, right, bottom))
-                digest = digest_image(path, part.region)
-                yield kind(
-                    path=path,
-                    digest=digest,
-                    case=self._case(path, folders, digest),
-                    mpp=raster.mpp,
-                    size_px=(right - left, bottom - top),
-                    cells=tuple(_label_cell(m, raster.mpp, self.vocabulary) for m in part.marks),
-                    region=part.region,
-                )
-
-    def _case(self, path: Path, folders: list[str], digest: str) -> str:
-        if self.settings.case is None:
-            if original := _ROBOFLOW_COPY.fullmatch(path.stem):
-                folders = [*folders, original[1]]
-            return folders[0] if folders else name_own_case(path, digest)
-        found = re.search(self.settings.case, path.name)
-        case = found and found.group(1 if found.re.groups else 0)
-        if not case:
-            raise MitorayError(
-                f"{path}: its name does not fit the case pattern '{self.settings.case}'."
-                " Correct 'case' in dataset.yaml, or rename the file."
-            )
-        return case
+            yield from (self._make_sample(kind, path, raster, part, folders) for part in parts)
 
 
 def read_folders(

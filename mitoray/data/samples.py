@@ -102,6 +102,11 @@ class Patch(_SampleImage):
 
     kind: Literal["patch"] = "patch"
 
+    @property
+    def is_lone(self) -> bool:
+        """Whether it is a reviewed cell of a slide, whose neighbours may well be mitoses."""
+        return self.region is not None
+
 
 @dataclass(frozen=True, eq=False)
 class Tissue(_SampleImage):

@@ -1,5 +1,6 @@
 """A model on disk: files named by their content, and a manifest that is written last."""
 
+import datetime
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -120,8 +121,35 @@ class Base(BaseModel, frozen=True):
     images: list[str]
 
 
+class DataSummary(BaseModel, frozen=True):
+    """Data as a methods section gives it. `positives` and `negatives` count cells by label."""
+
+    date: datetime.date
+    fields: int
+    patches: int
+    tissue: int
+    cases: int
+    area_mm2: float
+    mpp: list[float]
+    positives: dict[str, int]
+    negatives: dict[str, int]
+    folds: int
+    folds_by: str
+
+
+class Refit(BaseModel, frozen=True):
+    """A calibration: its data, and what it changed."""
+
+    data: DataSummary
+    refitted: str
+
+
 class Origin(BaseModel, frozen=True):
-    """What the model has seen, and how it was chosen. Nothing here changes a result."""
+    """What the model has seen, and how it was chosen. Nothing here changes a result.
+
+    `cases` and `images` include those of any `calibrations`. `search_score` is the mean of
+    `fold_scores`, in `search_metric`. A model of mitoray 0.3.0 lacks all but that mean.
+    """
 
     cases: list[str]
     images: list[str]
@@ -129,7 +157,11 @@ class Origin(BaseModel, frozen=True):
     recipe: str
     versions: dict[str, str]
     search_score: float | None = None
+    fold_scores: list[float] = []
+    search_metric: str | None = None
     base: Base | None = None
+    training: DataSummary | None = None
+    calibrations: list[Refit] = []
 
     def list_seen(self) -> dict[str, list[str]]:
         """Returns the `cases` and the `images`, with those of the base."""

@@ -43,12 +43,14 @@ class Basis:
     """What a count rests on, beside its cells.
 
     `notes` describe the image, and `doubts` are the reasons for which it can have no score.
+    `doubtful` has x, y and the probability of each cell that is not counted, but worth a look.
     """
 
     thumbnail: Thumbnail
     window_mm2: float
     notes: list[str]
     doubts: list[str]
+    doubtful: list[tuple[float, float, float]]
 
     def pack(self) -> bytes:
         thumbnail = self.thumbnail
@@ -57,7 +59,8 @@ class Basis:
             "tissue": cv2.imencode(".png", np.rint(65535 * thumbnail.tissue).astype(np.uint16))[1],
             "faults": cv2.imencode(".png", thumbnail.faults)[1],
         }
-        rest = json.dumps([thumbnail.bounds_um.tolist(), self.window_mm2, self.notes, self.doubts])
+        others = self.window_mm2, self.notes, self.doubts, self.doubtful
+        rest = json.dumps([thumbnail.bounds_um.tolist(), *others])
         return safetensors.numpy.save(pictures | {"rest": np.frombuffer(rest.encode(), np.uint8)})
 
     @classmethod
@@ -87,7 +90,12 @@ def count_scan(
     check_threshold(threshold)
     condition, mpp = scan.condition, scan.mpp
     doubts, is_unfamiliar = check_image(condition, scan.stain, scan.cells, manifest)
-    basis = Basis(scan.thumbnail, window_mm2, scan.notes, doubts)
+    probabilities = scan.cells.probabilities
+    below = list_points(
+        scan.cells[(probabilities >= DOUBTFUL[0]) & (probabilities < threshold)], mpp
+    )
+    doubtful = [(cell.x, cell.y, cell.probability) for cell in below]
+    basis = Basis(scan.thumbnail, window_mm2, scan.notes, doubts, doubtful)
     detections = list_detections(scan.cells[scan.cells.probabilities >= threshold], mpp, manifest)
     values, window = _count_marks(detections, condition.tissue_mm2, mpp, basis)
     if window and not doubts:
@@ -151,11 +159,7 @@ def _count_marks(
     if tissue_mm2 >= window_mm2:
         points_um = as_points([(mark.x, mark.y) for mark in marks]) * mpp
         window = find_hotspot(points_um, basis.thumbnail, window_mm2)
-        (x, y), (width, height) = (np.diff(window.corners_um, axis=0, prepend=0) / mpp).round(1)
-        box = {"x": x, "y": y, "width": width, "height": height}
-        outlines = [_as_ring(outline_um, mpp) for outline_um in window.outlines_um]
-        sizes = {"area_mm2": window_mm2, "tissue_mm2": window_mm2}
-        hotspot = Hotspot(count=window.count, outlines=outlines, **box, **sizes)
+        hotspot = describe_hotspot(window, mpp, window_mm2)
     elif tissue_mm2:
         notes.append(
             f"There is no score: it needs {window_mm2:g} mm² of usable tissue. Give a larger image"
@@ -170,6 +174,14 @@ def _count_marks(
         "notes": notes,
     }
     return values, window
+
+
+def describe_hotspot(window: Window, mpp: float, window_mm2: float) -> Hotspot:
+    (x, y), (width, height) = (np.diff(window.corners_um, axis=0, prepend=0) / mpp).round(1)
+    box = {"x": x, "y": y, "width": width, "height": height}
+    outlines = [_as_ring(outline_um, mpp) for outline_um in window.outlines_um]
+    sizes = {"area_mm2": window_mm2, "tissue_mm2": window_mm2}
+    return Hotspot(count=window.count, outlines=outlines, **box, **sizes)
 
 
 def _list_deciding(scan: Scan, window: Window, threshold: float) -> list[Point]:
@@ -192,7 +204,7 @@ def _explain_range(lowest: int, window_mm2: float, deciding: int) -> str:
     cells = f"its {deciding} doubtful cells ('deciding')" if deciding else "its cells"
     return (
         f"The score may be above {lowest}, which takes {needed} mitoses in the hotspot."
-        f" Check {cells} in QuPath, and run 'mitoray recount'."
+        f" Check {cells} in the page, or in QuPath with 'mitoray recount'."
     )
 
 

@@ -75,6 +75,11 @@ def _as_text(value: Any) -> str:
     return "" if value is None else "'" * is_formula + str(value)
 
 
+def write_csv(rows: Iterable[Sequence[Any]]) -> bytes:
+    """Returns a table in which all text stays text."""
+    return _as_csv([list(map(_as_text, row)) for row in rows])
+
+
 def _as_csv(lines: Iterable[Sequence[str]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(lines)
@@ -82,7 +87,7 @@ def _as_csv(lines: Iterable[Sequence[str]]) -> bytes:
 
 
 GREEN, ORANGE, MAGENTA = (0, 200, 120), (255, 140, 0), (255, 0, 200)
-YELLOW, GREY = (240, 210, 0), (120, 120, 120)
+YELLOW, GREY, BLUE = (240, 210, 0), (120, 120, 120), (0, 110, 255)
 SUMMARY_NAME = "summary"
 
 

@@ -19,8 +19,8 @@ SMALLEST_UM = 32
 
 SKETCH_WIDTH = 128
 _REMEDY = (
-    "The count may be wrong. Check the resolution; if that is right, annotate some such fields and"
-    " run 'mitoray calibrate'."
+    "The count may be wrong. Check the resolution; if that is right, calibrate the model on some"
+    " such fields."
 )
 
 

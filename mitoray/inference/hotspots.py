@@ -22,18 +22,19 @@ BRIDGED_UM = 100
 
 @dataclass(frozen=True)
 class Window:
-    """A hotspot's count, its corners, and the outlines of the tissue in it."""
+    """A hotspot's count, the outlines of its tissue, their corners, and the whole window's."""
 
     count: int
     corners_um: np.ndarray
     outlines_um: list[np.ndarray]
+    box_um: np.ndarray
 
 
 class _Sums:
     """Adds up a map's values over boxes, whose edges may cut its pixels."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.table = cv2.integral(values.astype(np.float64))
+        self.table = cv2.integral(values if values.dtype == np.uint8 else values.astype(np.float64))
         self.size = np.array(values.shape[::-1])
 
     def over(self, lows_px: np.ndarray, highs_px: np.ndarray) -> np.ndarray:
@@ -51,44 +52,78 @@ class _Sums:
         return np.asarray(upper * (row + 1 - y) + lower * (y - row))
 
 
-def find_hotspot(points_um: np.ndarray, thumbnail: Thumbnail, tissue_mm2: float) -> Window:
-    """Returns the fullest window that holds `tissue_mm2`. The image must have that much."""
-    pixel_um, (height, width) = thumbnail.pixel_um, thumbnail.tissue.shape
-    points_px = thumbnail.in_pixels(points_um)
-    areas = _Sums(thumbnail.tissue * pixel_um.prod() / 1e6)
+class Windows:
+    """The windows that hold `tissue_mm2` of an image, which must have that much.
 
-    def grow(centres_px: np.ndarray, halvings: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the corners of each centre's window, by bisection of its reach."""
+    They do not depend on the mitoses, so a review that counts again and again keeps them.
+    """
+
+    def __init__(self, thumbnail: Thumbnail, tissue_mm2: float) -> None:
+        self.thumbnail, self.tissue_mm2 = thumbnail, tissue_mm2
+        pixel_um, (height, width) = thumbnail.pixel_um, thumbnail.tissue.shape
+        self._areas = _Sums(thumbnail.tissue * pixel_um.prod() / 1e6)
+        step_px = max(np.sqrt(height * width / MOST_CENTRES), 50 * tissue_mm2**0.5 / pixel_um.min())
+        centres_px = _make_grid(np.arange(0, width, step_px), np.arange(0, height, step_px))
+        # A window around glass could take a long sliver from the edge of the tissue.
+        around = self._areas.over(centres_px - step_px, centres_px + step_px)
+        self._centres_px = centres_px[around >= around.max() / 4]
+        self._coarse_px = self._grow(self._centres_px, 12)
+        self._shifts_px = _make_grid(*[np.linspace(-step_px, step_px, 11)] * 2)
+        self._fine_px: dict[int, np.ndarray] = {}
+
+    def _grow(self, centres_px: np.ndarray, halvings: int) -> np.ndarray:
+        """Returns both corners of each centre's window, by bisection of its reach."""
+        pixel_um, bounds_um = self.thumbnail.pixel_um, self.thumbnail.bounds_um
         short = np.zeros((len(centres_px), 1))
-        long = short + (thumbnail.bounds_um[1] - thumbnail.bounds_um[0]).max()
+        long = short + (bounds_um[1] - bounds_um[0]).max()
         for _ in range(halvings):
             reach_um = (short + long) / 2
-            held = areas.over(centres_px - reach_um / pixel_um, centres_px + reach_um / pixel_um)
-            is_enough = held[:, None] >= tissue_mm2
-            short, long = np.where(is_enough, short, reach_um), np.where(is_enough, reach_um, long)
-        return centres_px - long / pixel_um, centres_px + long / pixel_um
+            reach_px = reach_um / pixel_um
+            is_enough = (
+                self._areas.over(centres_px - reach_px, centres_px + reach_px) >= self.tissue_mm2
+            )
+            short = np.where(is_enough[:, None], short, reach_um)
+            long = np.where(is_enough[:, None], reach_um, long)
+        return np.array([centres_px - long / pixel_um, centres_px + long / pixel_um])
 
-    step_px = max(np.sqrt(height * width / MOST_CENTRES), 50 * tissue_mm2**0.5 / pixel_um.min())
-    centres_px = _make_grid(np.arange(0, width, step_px), np.arange(0, height, step_px))
-    # A window around glass could take a long sliver from the edge of the tissue.
-    around = areas.over(centres_px - step_px, centres_px + step_px)
-    centres_px = centres_px[around >= around.max() / 4]
-    binned = np.histogramdd(points_px[:, ::-1], (height, width), [(0, height), (0, width)])[0]
-    lows_px, highs_px = grow(centres_px, 12)
-    # Of equally full windows, the most compact is the one that a pathologist would take.
-    order = np.lexsort(
-        ((highs_px - lows_px)[:, 0], -_Sums(binned).over(lows_px, highs_px).round(1))
-    )
-    shifts_px = np.linspace(-step_px, step_px, 11)
-    nearby_px = centres_px[order[:REFINED], None] + _make_grid(shifts_px, shifts_px)
-    lows_px, highs_px = grow(nearby_px.reshape(-1, 2), 18)
-    counts = _count_inside(points_px, lows_px, highs_px)
-    best = np.lexsort(((highs_px - lows_px)[:, 0].round(2), -counts))[0]
-    box_px = np.clip([lows_px[best], highs_px[best]], 0, (width, height))
-    corners_um = thumbnail.bounds_um[0] + box_px * pixel_um
-    outlines_um = _trace(thumbnail, corners_um, points_um)
-    joined = np.vstack(outlines_um)
-    return Window(int(counts[best]), np.array([joined.min(0), joined.max(0)]), outlines_um)
+    def _refine(self, indices: list[int]) -> np.ndarray:
+        """Returns the corners of the windows that lie around some of the coarse ones."""
+        if new := [index for index in indices if index not in self._fine_px]:
+            nearby_px = self._centres_px[new, None] + self._shifts_px
+            grown_px = np.split(self._grow(nearby_px.reshape(-1, 2), 18), len(new), axis=1)
+            self._fine_px |= zip(new, grown_px, strict=True)
+        return np.concatenate([self._fine_px[index] for index in indices], axis=1)
+
+    def _search(self, points_um: np.ndarray) -> tuple[int, np.ndarray]:
+        """Returns the highest count, and the corners of its window in the thumbnail's pixels."""
+        size_px = self.thumbnail.tissue.shape[::-1]
+        points_px = self.thumbnail.in_pixels(points_um)
+        cells = points_px[is_inside(points_px, np.zeros(2), np.array(size_px))].astype(int)
+        binned = np.zeros(size_px[::-1], np.uint8)
+        np.add.at(binned, tuple(np.minimum(cells, np.subtract(size_px, 1)).T[::-1]), 1)
+        lows_px, highs_px = self._coarse_px
+        # Of equally full windows, the most compact is the one that a pathologist would take.
+        held = _Sums(binned).over(lows_px, highs_px).round(1)
+        order = np.lexsort(((highs_px - lows_px)[:, 0], -held))
+        lows_px, highs_px = self._refine(order[:REFINED].tolist())
+        counts = _count_inside(points_px, lows_px, highs_px)
+        best = np.lexsort(((highs_px - lows_px)[:, 0].round(2), -counts))[0]
+        return int(counts[best]), np.clip([lows_px[best], highs_px[best]], 0, size_px)
+
+    def count_fullest(self, points_um: np.ndarray) -> int:
+        return self._search(points_um)[0] if len(points_um) else 0
+
+    def find_fullest(self, points_um: np.ndarray) -> Window:
+        count, box_px = self._search(points_um)
+        box_um = self.thumbnail.bounds_um[0] + box_px * self.thumbnail.pixel_um
+        outlines_um = _trace(self.thumbnail, box_um, points_um)
+        joined = np.vstack(outlines_um)
+        return Window(count, np.array([joined.min(0), joined.max(0)]), outlines_um, box_um)
+
+
+def find_hotspot(points_um: np.ndarray, thumbnail: Thumbnail, tissue_mm2: float) -> Window:
+    """Returns the fullest window that holds `tissue_mm2`. The image must have that much."""
+    return Windows(thumbnail, tissue_mm2).find_fullest(points_um)
 
 
 def _make_grid(xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

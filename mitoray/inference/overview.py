@@ -11,7 +11,7 @@ from PIL import ImageDraw, ImageFont
 
 from mitoray.geometry import as_points
 from mitoray.inference.counting import rank_doubtful
-from mitoray.inference.results import Detections, Point
+from mitoray.inference.results import Detections, Hotspot, Point, Ring
 from mitoray.inference.scanning import Thumbnail
 from mitoray.io.images import Raster
 
@@ -24,6 +24,7 @@ HEAT_LEVELS = {0.25: (250, 205, 0), 0.5: (245, 130, 0), 0.75: (215, 20, 20)}
 """Contours, at these shares of the highest density. Filled colours would hide the tissue."""
 
 INK, SOFT, MARK, WARNING = "#231c33", "#6b6580", "#00b36b", "#a33400"
+TUMOUR = "#1f6feb"
 
 
 def draw_overview(
@@ -42,7 +43,8 @@ def draw_overview(
     _write(pen, (GAP, 56), "   |   ".join(_list_facts(result)), 19, SOFT)
     for index, line in enumerate(notes):
         _write(pen, (GAP, HEAD - 8 + LINE * index), line, 17, WARNING)
-    chart, peak = _draw_map(thumbnail, result)
+    points_px = as_points([(cell.x, cell.y) for cell in result.detections])
+    chart, peak = draw_map(thumbnail, result.mpp, points_px, result.hotspot)
     page.paste(chart, (GAP, top))
     legend = f"Yellow to red: up to {peak:.0f} mitoses per mm². Green: the hotspot."
     _write(pen, (GAP, top + chart.height + 10), legend + " Hatched: left out.", 16, SOFT)
@@ -102,13 +104,19 @@ def _draw_shelf(
         row, column = divmod(index, COLUMNS)
         x, y = corner[0] + column * (SIDE_PX + 7), corner[1] + 30 + row * (SIDE_PX + 26)
         centre_um = np.array([cell.x, cell.y]) * result.mpp
-        page.paste(Pillow.fromarray(raster.patch(centre_um, SIDE_PX, SIDE_UM / SIDE_PX)), (x, y))
+        page.paste(Pillow.fromarray(raster.view(centre_um, SIDE_PX, SIDE_UM / SIDE_PX)), (x, y))
         verdict = "" if cell.probability >= result.threshold else " not counted"
         caption = "" if result.reviewed else f"{cell.probability:.2f}{verdict}"
         _write(pen, (x, y + SIDE_PX + 2), caption, 14, SOFT)
 
 
-def _draw_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, float]:
+def draw_map(
+    thumbnail: Thumbnail,
+    mpp: float,
+    marks_px: np.ndarray,
+    hotspot: Hotspot | None,
+    tumour: Sequence[Ring] = (),
+) -> tuple[Pillow.Image, float]:
     """Draws the tissue with its marks. Also returns the density, per mm², that tops the scale."""
     scale = float(np.min(np.divide(MAP_SIZE, thumbnail.tissue.shape[::-1])))
     width, height = (
@@ -121,9 +129,9 @@ def _draw_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, f
     picture[(faults > 0) & stripes] = 70
 
     def place(points_px: object) -> np.ndarray:
-        return thumbnail.in_pixels(as_points(points_px) * result.mpp) * scale
+        return thumbnail.in_pixels(as_points(points_px) * mpp) * scale
 
-    dots = place([(cell.x, cell.y) for cell in result.detections])
+    dots = place(marks_px)
     density = _estimate_density(dots, (height, width), float(thumbnail.pixel_um.max()) / scale)
     peak = max(10.0, float(density.max()))
     for share, colour in HEAT_LEVELS.items():
@@ -134,8 +142,9 @@ def _draw_map(thumbnail: Thumbnail, result: Detections) -> tuple[Pillow.Image, f
     pen = ImageDraw.Draw(image)
     for x, y in dots.tolist():
         pen.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), fill=INK)
-    for outline in result.hotspot.outlines if result.hotspot else []:
-        pen.line(place([*outline, outline[0]]).ravel().tolist(), MARK, 4, "curve")
+    for outlines, ink in (tumour, TUMOUR), (hotspot.outlines if hotspot else [], MARK):
+        for outline in outlines:
+            pen.line(place([*outline, outline[0]]).ravel().tolist(), ink, 4, "curve")
     pen.rectangle((0, 0, width - 1, height - 1), outline="#d8d4e2")
     return image, peak
 

@@ -30,7 +30,7 @@ from mitoray.inference.extractor import Extractor, find_accepted
 from mitoray.inference.familiarity import sketch_offsets
 from mitoray.inference.head_models import open_model
 from mitoray.inference.results import WINDOW_MM2, Classification, Detections, Segmentation
-from mitoray.inference.scanning import Scan
+from mitoray.inference.scanning import Scan, Watcher
 from mitoray.io.folder_settings import find_nearest_mpp
 from mitoray.io.images import Image, Raster, check_patch_size
 from mitoray.io.reading import FIELD, ImageSource, locate, name_of, open_raster
@@ -107,9 +107,9 @@ class Pipeline:
         self._scorers  # noqa: B018
         return self
 
-    def scan(self, raster: Raster, roi: Any = None, label: str | None = None) -> Scan:
+    def scan(self, raster: Raster, roi: Any = None, watch: Watcher | None = None) -> Scan:
         """Proposes and judges candidates, tile by tile. See `Scanner.scan`."""
-        return self.extractor.scanner.scan(raster, self.judge, roi, label)
+        return self.extractor.scanner.scan(raster, self.judge, roi, watch)
 
     def judge(self, cells: Cells) -> Cells:
         """Embeds and scores proposed cells."""

@@ -265,13 +265,12 @@ def list_doubts(condition: Condition, limits: QualityLimits) -> list[str]:
         fault = max(lost, key=lost.__getitem__)
         remedy = "Scan it again" if fault is Fault.BLUR else "Cut a new section"
         doubts.append(
-            f"{share:.0%} of the tissue is {fault.title}. {remedy}, or keep to a better part with"
-            " --roi."
+            f"{share:.0%} of the tissue is {fault.title}. {remedy}, or count only a better part."
         )
     elif size := describe_wrong_size(condition, limits):
         doubts.append(
             f"At {condition.mpp:g} µm per pixel, the nuclei look {size}. Check the resolution"
-            " (--mpp); if it is right, annotate some such fields and run 'mitoray calibrate'."
+            " that was used; if it is right, calibrate the model on some such fields."
         )
     return doubts
 

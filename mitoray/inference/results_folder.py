@@ -107,6 +107,15 @@ class Receipts:
         receipt.row["image"] = str(source)
         return receipt
 
+    def look_up(self, source: Path) -> Receipt | None:
+        """Returns the image's receipt if it has one, without reading the image."""
+        absolute = source.resolve()
+        namesakes = self._by_file_name[absolute.name]
+        return _recognise(namesakes, str(absolute), self._relative(absolute), None)
+
+    def locate_result(self, receipt: Receipt) -> Path:
+        return self.folder / f"{receipt.id}.result"
+
     def save(self, receipt: Receipt) -> None:
         if self._saved.get(receipt.id) != (text := receipt.as_json()):
             write_atomically(self.folder / f"{receipt.id}.image", text)
@@ -114,14 +123,14 @@ class Receipts:
 
     def read_result(self, receipt: Receipt) -> Detections | None:
         with suppress(ValueError):
-            content = read_if_present(self.folder / f"{receipt.id}.result") or b""
+            content = read_if_present(self.locate_result(receipt)) or b""
             stored = _StoredResult.model_validate_json(content)
             return stored.result if stored.key == receipt.key else None
         return None
 
     def write_result(self, receipt: Receipt, key: str, result: Detections) -> None:
         stored = _StoredResult(key=key, result=result)
-        write_atomically(self.folder / f"{receipt.id}.result", stored.model_dump_json())
+        write_atomically(self.locate_result(receipt), stored.model_dump_json())
 
     def read_basis(self, receipt: Receipt) -> bytes | None:
         return read_if_present(self.folder / f"{receipt.id}.basis")

@@ -1,7 +1,7 @@
 """One pass over an image or slide, tile by tile, in memory that does not grow with its area."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +38,12 @@ PROBED = np.array([(0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75)])
 """The places in a tile at which its overview can be checked, as shares of its sides."""
 
 CellStep = Callable[[Cells], Cells]
+Watcher = Callable[[Iterable[Any], int], Iterable[Any]]
+"""Passes items on, of which it is told the number."""
+
+
+def watch_in_terminal(label: str) -> Watcher:
+    return lambda items, total: show_progress(label, total, items)
 
 
 @dataclass(frozen=True)
@@ -169,11 +175,11 @@ class Scanner:
         raster: Raster,
         then: CellStep = lambda cells: cells,
         roi: Any = None,
-        label: str | None = None,
+        watch: Watcher | None = None,
     ) -> Scan:
         """Scans an image. `then` takes each tile's cells at once, so that no patch need be kept.
 
-        `roi` is a shape in micrometres. With a `label`, progress is shown.
+        `roi` is a shape in micrometres. `watch` follows the tiles as they are done.
         """
         cell_um = self.settings.tissue_cell_um
         overview = _read_overview(raster, cell_um)
@@ -185,7 +191,7 @@ class Scanner:
         parts, tally = [], _Tally()
         scan_tile = partial(self._scan_tile, raster, survey, then)
         with closing(map_in_threads(scan_tile, tiles, self.segmenter.device)) as results:
-            shown = show_progress(label, len(tiles), results) if label and tiles[1:] else results
+            shown = watch(results, len(tiles)) if watch and tiles[1:] else results
             for tile, result in zip(tiles, shown, strict=True):
                 thumbnail.draw(tile.core_um, result)
                 tally.add(tile, result)

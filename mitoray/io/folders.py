@@ -28,12 +28,13 @@ CASES_NAME = "cases.csv"
 Identity = tuple[str, ...]
 
 
-def find_files(folder: Path) -> list[Path]:
+def find_files(folder: Path, within: bool = False) -> list[Path]:
     """Lists every file below `folder` in a stable order, through links, without hidden ones.
 
-    A slide of many files is listed once: as its main file, or as its .zarr folder.
+    A slide of many files is listed once: as its main file, or as its .zarr folder. With
+    `within`, a link to a folder outside is not followed.
     """
-    files = sorted(set(_list_objects(folder) if is_remote(folder) else _walk(folder)))
+    files = sorted(set(_list_objects(folder) if is_remote(folder) else _walk(folder, within)))
     parts = {
         path.with_name(pattern.format(path.stem))
         for path in files
@@ -51,12 +52,14 @@ def _list_objects(folder: Path) -> Iterator[Path]:
             yield folder.joinpath(*below)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, within: bool) -> Iterator[Path]:
     seen = set()
     pending = [folder]
     while pending:
         here = pending.pop()
-        if here.resolve() in seen:
+        if here.resolve() in seen or (
+            within and not here.resolve().is_relative_to(folder.resolve())
+        ):
             continue
         seen.add(here.resolve())
         for path in here.iterdir():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mitoray.errors import MitorayError, UsageError
+from mitoray.errors import MitorayError, ResolutionError, UsageError
 
 FINEST_MPP, COARSEST_MPP = 0.05, 1.1
 UM_PER_INCH = 25_400
@@ -23,7 +23,6 @@ PRINTING_DPI = 4800
 """A resolution tag up to this is a screen's or a printer's, and says nothing of the tissue."""
 
 SQUARE, AGREEING = 1.05, 1.1
-_REMEDY = "Give micrometres per pixel as mpp (--mpp 0.25)"
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,10 @@ class StatedResolution:
 
 class FolderMpp(float):
     """A resolution from dataset.yaml. Unlike `--mpp`, it may not contradict a file's own."""
+
+
+class FallbackMpp(float):
+    """A resolution for a file that states none."""
 
 
 def make_resolution(x_mpp: float, y_mpp: float, as_dpi: bool = False) -> StatedResolution | None:
@@ -69,35 +72,45 @@ def contradicts(own: StatedResolution | None, mpp: float) -> bool:
 
 def resolve_mpp(given: float | None, own: StatedResolution | None, name: object) -> float:
     """Returns the resolution to use: the given one, or else the file's. It is never guessed."""
+    if isinstance(given, FallbackMpp) and own and own.meaningful:
+        given = None
     if given is not None:
         mpp = check_mpp(given, name)
         if own and isinstance(given, FolderMpp) and contradicts(own, mpp):
-            raise UsageError(
-                f"{name}: states {own.mpp:g} µm per pixel, but dataset.yaml says {mpp:g}."
-                " Remove 'mpp' there to trust the file, or overrule both with --mpp."
+            raise _refuse_resolution(
+                f"{name}: states {own.mpp:g} µm per pixel, but its folder's settings say {mpp:g}.",
+                "Remove 'mpp' in dataset.yaml to trust the file, or overrule both with --mpp.",
             )
         return mpp
     if own is None or not own.meaningful:
         cause = f" (its {UM_PER_INCH / own.mpp:.0f} dpi is a print setting)" if own else ""
-        raise UsageError(
-            f"{name}: the resolution is unknown{cause}. {_REMEDY}, or write 'mpp: 0.25' in the"
-            " folder's dataset.yaml."
+        raise _refuse_resolution(
+            f"{name}: the resolution is unknown{cause}.",
+            "Give micrometres per pixel as mpp (--mpp 0.25), or write 'mpp: 0.25' in the folder's"
+            " dataset.yaml.",
         )
+    overrule = "If the file is wrong, overrule it with --mpp."
     if not 1 / SQUARE <= own.x_mpp / own.y_mpp <= SQUARE:
-        raise MitorayError(
+        raise _refuse_resolution(
             f"{name}: its pixels are not square ({own.x_mpp:g} by {own.y_mpp:g} µm). Export it"
-            " with square pixels or, if the file is wrong, overrule it with --mpp."
+            " with square pixels.",
+            overrule,
         )
     if not FINEST_MPP <= own.mpp <= COARSEST_MPP:
         fault = "coarse to show a mitosis" if own.mpp > COARSEST_MPP else "fine to be a scan"
-        raise MitorayError(
-            f"{name}: at {own.mpp:.3g} µm per pixel it is too {fault}. Use a scan at 20x or 40x"
-            " or, if the file is wrong, overrule it with --mpp."
+        raise _refuse_resolution(
+            f"{name}: at {own.mpp:.3g} µm per pixel it is too {fault}. Use a scan at 20x or 40x.",
+            overrule,
         )
     return own.mpp
 
 
+def _refuse_resolution(fault: str, remedy: str) -> ResolutionError:
+    return ResolutionError(f"{fault} {remedy}", fault)
+
+
 MAX_PATCH_UM = 140
+BLANK = 236
 
 
 @dataclass(frozen=True)
@@ -257,6 +270,15 @@ class Raster:
         reach_um = side_px * mpp / 2 + 2
         image, origin_um = self.region(np.array([centre_um - reach_um, centre_um + reach_um]), mpp)
         return np.asarray(image.patches((centre_um - origin_um)[None], side_px, mpp)[0])
+
+    def view(self, centre_um: np.ndarray, side_px: int, mpp: float) -> np.ndarray:
+        """Cuts a square for a person to look at: what lies past the edge is blank, not mirrored."""
+        pixels = self.patch(centre_um.clip(*self.bounds_um), side_px, mpp)
+        steps_um = (np.arange(side_px) + 0.5 - side_px / 2) * mpp
+        places_um = centre_um + steps_um[:, None]
+        is_past = (places_um < self.bounds_um[0]) | (places_um > self.bounds_um[1])
+        pixels[:, is_past[:, 0]] = pixels[is_past[:, 1]] = BLANK
+        return pixels
 
 
 def wrap_pixels(pixels: np.ndarray) -> Pyramid:

@@ -11,6 +11,9 @@ ATYPICAL_MITOSIS = "mitosis: atypical"
 DOUBTFUL = "doubtful"
 """The class of a cell on which a person is to decide. Training refuses it."""
 
+VERDICT_LABELS = {"mitosis": "mitosis", "atypical": ATYPICAL_MITOSIS, "rejected": "look-alike"}
+"""The label for each of a reviewer's verdicts."""
+
 UNCLASSIFIED = "unclassified"
 """The label of a mark without a class, among others that have one."""
 

@@ -128,10 +128,28 @@ def _open_pyramid(source: ImageSource, name: object, stack: ExitStack) -> Pyrami
         raise ValueError("it is of no format that mitoray or OpenSlide knows")
     if path is None or is_remote(path):
         path = _copy_to_disk(stream, suffix if suffix in SLIDE_SUFFIXES else "", stack)
+        check_standalone(path, name)
         stream = stack.enter_context(path.open("rb"))
     if kind == "czi":
         return _open_czi(path, stack)
     return _open_slide(path, stream if kind == "tiff" else None, name, stack)
+
+
+def check_standalone(path: Path, name: object) -> None:
+    """Refuses a file that arrived by itself, unless it is an image that names no other files."""
+    import openslide
+
+    if advice := CONVERTERS.get(PurePath(str(name)).suffix.lower()):
+        raise MitorayError(f"{name}: is of a format that mitoray cannot read. {advice}")
+    with path.open("rb") as stream:
+        kind = tell_kind(stream)
+    is_index = PurePath(str(name)).suffix.lower() in (".mrxs", ".vms", ".vmu")
+    if kind not in ("tiff", "flat"):
+        is_index |= openslide.OpenSlide.detect_format(path) not in (None, "dicom", "zeiss")
+    if kind is None or is_index:
+        raise MitorayError(
+            f"{name}: is no image by itself. A slide of several files must lie in a folder on disk."
+        )
 
 
 def _as_stream(source: object) -> IO[bytes]:

@@ -43,10 +43,15 @@ class Picture:
         return own.mpp if own and own.meaningful and own.mpp <= COARSEST_MPP else None
 
 
+def is_named_as_label(name: str) -> bool:
+    """Tells whether a name is that of a slide's label or of a preview, which may show it."""
+    return bool(_NO_SCAN.search(name))
+
+
 def find_main_scan(pictures: Sequence[Picture]) -> Picture:
     """Returns the largest picture, of those with a scan's resolution and no label's name."""
     return max(
-        pictures, key=lambda own: (bool(own.mpp), not _NO_SCAN.search(own.name), own.area_px)
+        pictures, key=lambda own: (bool(own.mpp), not is_named_as_label(own.name), own.area_px)
     )
 
 
@@ -55,7 +60,7 @@ def join_scans(pictures: Sequence[Picture]) -> Pyramid:
     main = find_main_scan(pictures)
     if main.read is None:
         raise UnusableError(f"its scan '{main.name}' is not upright RGB. Export it by itself.")
-    wanted = [own for own in pictures if own is main or not _NO_SCAN.search(own.name)]
+    wanted = [own for own in pictures if own is main or not is_named_as_label(own.name)]
     copies = [own for own in wanted if _is_smaller_copy(own, main)]
     scans, notes = {}, []
     for own in (own for own in wanted if own not in copies):

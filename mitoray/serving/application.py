@@ -18,7 +18,8 @@ from mitoray.errors import UsageError
 from mitoray.inference.bundle import locate_model
 from mitoray.serving.deployments import Classification, Segmentation
 from mitoray.serving.guard import TOKEN_VARIABLE
-from mitoray.serving.ingress import Ingress
+from mitoray.serving.ingress import Ingress, SlideWork
+from mitoray.serving.slides.library import check_folders
 from mitoray.settings import Settings
 from mitoray.storage import as_path, is_remote
 
@@ -37,6 +38,8 @@ class AppSettings(Settings):
 
     model: str
     atypical: str | None = None
+    slides: str | None = None
+    out: str | None = None
     cpus: float = Field(0, ge=0)
     gpus: float = Field(0, ge=0, le=1)
     max_replicas: int = Field(1, ge=1)
@@ -53,7 +56,7 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     beside_model = dict[str, Any]()
     if node:
         beside_model = {"label_selector": {"ray.io/node-id": node}}
-    elif not is_remote(model):
+    elif settings.slides or not is_remote(model):
         beside_model = {"resources": {HEAD: 0.001}}
 
     def deploy(kind: type, busy: int) -> Any:
@@ -82,7 +85,13 @@ def build_app(settings: AppSettings, node: str | None = None) -> Any:
     )
     deployments = deploy(Segmentation, busy=3), deploy(Classification, busy=4)
     token = os.environ.get(TOKEN_VARIABLE) or None
-    return ingress(Ingress).bind(*deployments, str(model), atypical, token, settings.max_requests)
+    work = None
+    if folders := check_folders(settings.slides, settings.out):
+        reserved = {"num_cpus": settings.cpus, "num_gpus": settings.gpus}
+        work = SlideWork(*folders, reserved, workers=max(1, settings.max_replicas // 2))
+    return ingress(Ingress).bind(
+        *deployments, str(model), atypical, token, settings.max_requests, work
+    )
 
 
 COMMANDS_APP = re.compile(r"(?P<job>[0-9a-f]{8})-[0-9a-f]{4}-mitoray")
@@ -93,7 +102,9 @@ TOKEN_CPU = 0.01
 """Reserves next to nothing, but keeps a replica off a head that has no CPUs."""
 
 
-def size_replicas(capacity: Capacity, device: str, shared: bool) -> dict[str, Any]:
+def size_replicas(
+    capacity: Capacity, device: str, shared: bool, slides: bool = False
+) -> dict[str, Any]:
     """Returns the application's `cpus`, `gpus` and `max_replicas`.
 
     On a `shared` cluster, the two replicas of an idle service take no more than half of it.
@@ -101,7 +112,8 @@ def size_replicas(capacity: Capacity, device: str, shared: bool) -> dict[str, An
     """
     whole_gpus = capacity.room(1, 1) if device == "cuda" else 0
     if not shared:
-        return {"gpus": 0.5 if device == "cuda" else 0, "max_replicas": max(1, whole_gpus)}
+        share = 0.25 if slides else 0.5  # which leaves room for the workers that count slides
+        return {"gpus": share if device == "cuda" else 0, "max_replicas": max(1, whole_gpus)}
     gpus = 0 if device == "cpu" else 0.5 if whole_gpus > 1 else 0.25
     cpus = next((count for count in (4, 2, 1) if capacity.room(count, gpus) >= 4), 0)
     if cpus:

@@ -35,7 +35,7 @@ from mitoray.io.reading import FIELD, open_raster, read_image
 MODELS_KEPT = 2
 MOST_PATCH_BYTES = 2**29
 PREVIEW_PX = 8192
-UPLOAD = replace(FIELD, remedy="Send it in parts, or give the file to 'mitoray detect'.")
+UPLOAD = replace(FIELD, remedy="Count it as a slide, or cut it into smaller images.")
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,29 @@ class Release:
     bundle: Any
 
 
+@dataclass(frozen=True)
+class Served:
+    """The model in use. Its `pipeline` has only the manifest, and never opens a network."""
+
+    release: Release
+    pipeline: Pipeline
+    devices: dict[str, str]
+
+
 def enter_replica() -> None:
     restore_home()
     keep_replica_on_loopback()
+
+
+def enter_worker() -> str:
+    """Fits this process to what Ray has set aside for it, and returns its device."""
+    restore_home()
+    assigned = ray.get_runtime_context().get_assigned_resources()
+    reserve_cpus(int(assigned.get("CPU", 0)) or cpu_count())
+    if not assigned.get("GPU"):
+        return "cpu"
+    require_gpu("Ray reserved a GPU for the service")
+    return "cuda"
 
 
 class _ModelDeployment:
@@ -66,11 +86,7 @@ class _ModelDeployment:
 
     def __init__(self) -> None:
         enter_replica()
-        assigned = ray.get_runtime_context().get_assigned_resources()
-        reserve_cpus(int(assigned.get("CPU", 0)) or cpu_count())
-        self.device = "cuda" if assigned.get("GPU") else "cpu"
-        if self.device == "cuda":
-            require_gpu("Ray reserved a GPU for this replica")
+        self.device = enter_worker()
         cv2.setNumThreads(1)
         self.in_hand = 0
         self.pipelines: OrderedDict[str, Pipeline] = OrderedDict()

@@ -1,11 +1,8 @@
 """The HTTP interface: its routes, answers and metrics."""
 
-import base64
 import collections
-import hashlib
 import time
 from collections.abc import Awaitable, Callable
-from importlib.resources import files
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Form, Request, Response, UploadFile
@@ -25,17 +22,30 @@ from starlette.formparsers import MultiPartParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mitoray import __version__
-from mitoray.errors import MitorayError, TooLargeError, UsageError
+from mitoray.errors import ConflictError, MitorayError, NotFoundError, TooLargeError, UsageError
 from mitoray.inference.bundle import Manifest
 from mitoray.inference.results import Classification, Detections, Segmentation
+from mitoray.io.images import FallbackMpp
 from mitoray.serving.deployments import Upload
-from mitoray.serving.guard import MAX_UPLOAD_BYTES, Gate, UnavailableError, refusal, route_of
+from mitoray.serving.front import render_page
+from mitoray.serving.guard import (
+    MAX_UPLOAD_BYTES,
+    SLIDE_PATHS,
+    Gate,
+    UnavailableError,
+    refusal,
+    route_of,
+    word_for_http,
+)
+from mitoray.serving.slides.desk import Desk
+from mitoray.serving.slides.routes import build_slide_routes
 
 
 class ModelInfo(BaseModel, frozen=True):
     """The served model. It omits the training cases, whose names may identify patients.
 
     `update_refused` says that what now lies at the model's place is broken, and is not served.
+    `slides` says that the service has a folder of them.
     """
 
     model: str
@@ -47,9 +57,12 @@ class ModelInfo(BaseModel, frozen=True):
     synthetic: bool
     devices: dict[str, str]
     update_refused: bool
+    slides: bool
 
     @classmethod
-    def of(cls, manifest: Manifest, devices: dict[str, str], update_refused: bool) -> "ModelInfo":
+    def of(
+        cls, manifest: Manifest, devices: dict[str, str], update_refused: bool, slides: bool
+    ) -> "ModelInfo":
         networks = manifest.networks
         return cls(
             model=manifest.model_id,
@@ -61,6 +74,7 @@ class ModelInfo(BaseModel, frozen=True):
             synthetic=manifest.origin.synthetic,
             devices=devices,
             update_refused=update_refused,
+            slides=slides,
         )
 
 
@@ -102,14 +116,18 @@ class Metrics:
         self.detections = Counter("detections", "Mitoses found.", ["model"], **ours)
 
 
-Mpp = Annotated[float | None, Form(description="Micrometres per pixel, if the file lacks them.")]
+Mpp = Annotated[float | None, Form(description="Micrometres per pixel, in place of the file's.")]
+Fallback = Annotated[float | None, Form(description="The same, only if the file lacks them.")]
 Threshold = Annotated[float | None, Form(ge=0, le=1, description="In place of the model's own.")]
 REFUSALS: dict[int | str, dict[str, Any]] = {
     status: {"model": Refusal, "description": description}
     for status, description in {
         400: "The body is not a form.",
         401: "The token is missing or wrong.",
-        403: "The service has no token, and was called from beyond loopback.",
+        403: "The service has no token, and was called from another machine or site.",
+        404: "There is no such slide or upload.",
+        408: "The body has stalled.",
+        409: "That does not fit the state of the slide, its review or the upload.",
         411: "The upload has no Content-Length.",
         413: "The upload has too many bytes or pixels.",
         422: "The upload or a field cannot be used.",
@@ -118,11 +136,15 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
+STATUSES = {NotFoundError: 404, ConflictError: 409, TooLargeError: 413, UnavailableError: 503}
+
+
 class Backend:
     """What the routes need of the replica that runs them."""
 
     gate: Gate
     metrics: Metrics
+    desk: Desk | None
     info: Callable[..., ModelInfo]
     replicas: Callable[..., Awaitable[dict[str, int]]]
     detect: Callable[..., Awaitable[Detections]]
@@ -135,8 +157,16 @@ def _backend() -> Backend:
     return serve.get_replica_context().servable_object
 
 
-async def _upload(file: UploadFile, mpp: float | None) -> Upload:
+def _find_desk() -> Desk:
+    if desk := _backend().desk:
+        return desk
+    raise NotFoundError("This service has no slides. Start it with --slides DIR --out DIR.")
+
+
+async def _upload(file: UploadFile, mpp: float | None, fallback_mpp: float | None) -> Upload:
     """Reads an upload. Its name serves only in messages."""
+    if mpp is None and fallback_mpp is not None:
+        mpp = FallbackMpp(fallback_mpp)
     return Upload(await file.read(), file.filename or "file", mpp)
 
 
@@ -156,16 +186,18 @@ async def _check_form(request: Request) -> None:
             raise UsageError(f"{name}: is given {count} times. Send it once for each request.")
 
 
-def _v1() -> APIRouter:
-    bearer = Depends(HTTPBearer(auto_error=False))  # for the docs: the gate checks it
-    routes = APIRouter(
-        prefix="/v1", dependencies=[bearer, Depends(_check_form)], responses=REFUSALS
-    )
+def _build_image_routes() -> APIRouter:
+    routes = APIRouter(dependencies=[Depends(_check_form)])
 
     @routes.post("/detect")
-    async def detect(file: UploadFile, mpp: Mpp = None, threshold: Threshold = None) -> Detections:
+    async def detect(
+        file: UploadFile,
+        mpp: Mpp = None,
+        fallback_mpp: Fallback = None,
+        threshold: Threshold = None,
+    ) -> Detections:
         """Finds the mitoses in a field."""
-        result = await _backend().detect(await _upload(file, mpp), threshold)
+        result = await _backend().detect(await _upload(file, mpp, fallback_mpp), threshold)
         stored = _backend().info().threshold
         found = result.count
         if threshold is not None:
@@ -174,14 +206,18 @@ def _v1() -> APIRouter:
         return result
 
     @routes.post("/segment")
-    async def segment(file: UploadFile, mpp: Mpp = None) -> Segmentation:
+    async def segment(
+        file: UploadFile, mpp: Mpp = None, fallback_mpp: Fallback = None
+    ) -> Segmentation:
         """The segmenter's candidates and their mask, before the classifier has judged them."""
-        return await _backend().segment(await _upload(file, mpp))
+        return await _backend().segment(await _upload(file, mpp, fallback_mpp))
 
     @routes.post("/classify")
-    async def classify(file: list[UploadFile], mpp: Mpp = None) -> Classifications:
+    async def classify(
+        file: list[UploadFile], mpp: Mpp = None, fallback_mpp: Fallback = None
+    ) -> Classifications:
         """Judges the cell in the middle of each patch. Repeat `file` for up to 1,000."""
-        uploads = [await _upload(one, mpp) for one in file]
+        uploads = [await _upload(one, mpp, fallback_mpp) for one in file]
         answers = await _backend().classify(uploads)
         pairs = zip(uploads, answers, strict=True)
         rows = [NamedClassification(image=upload.name, **dict(answer)) for upload, answer in pairs]
@@ -191,9 +227,9 @@ def _v1() -> APIRouter:
     @routes.post(
         "/preview", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}}
     )
-    async def preview(file: UploadFile, mpp: Mpp = None) -> Response:
+    async def preview(file: UploadFile, mpp: Mpp = None, fallback_mpp: Fallback = None) -> Response:
         """The image as the model sees it, for formats that browsers cannot show."""
-        jpeg, (width, height) = await _backend().preview(await _upload(file, mpp))
+        jpeg, (width, height) = await _backend().preview(await _upload(file, mpp, fallback_mpp))
         return Response(jpeg, headers={"Image-Size": f"{width} {height}"}, media_type="image/jpeg")
 
     @routes.get("/model")
@@ -203,47 +239,36 @@ def _v1() -> APIRouter:
     return routes
 
 
+PRIVATE = (b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")
+"""Keeps patients' images out of a browser's cache."""
+
+
 def _guard(app: ASGIApp, paths: set[str]) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
         backend = _backend()
         started = time.perf_counter()
-        route = route_of(scope) if route_of(scope) in paths else "other"
+        path = route_of(scope)
+        route = next(filter(path.startswith, SLIDE_PATHS), path if path in paths else "other")
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
                 backend.metrics.requests.labels(route, message["status"]).inc()
                 backend.metrics.seconds.labels(route).observe(time.perf_counter() - started)
+                message["headers"] = [*message.get("headers", ()), *PRIVATE]
             await send(message)
 
         if refused := backend.gate.refusal(scope):
             return await refused(scope, receive, counted)
-        with backend.gate.admit(scope):
+        with backend.gate.admit(scope, receive) as receive_in_time:
             try:
-                return await app(scope, receive, counted)
+                return await app(scope, receive_in_time, counted)
             except Exception:
                 backend.metrics.requests.labels(route, 500).inc()
                 raise
 
     return guarded
-
-
-def _page() -> HTMLResponse:
-    """Returns the page as one document, whose policy lets nothing run or load but itself."""
-    html, css, script = (
-        files("mitoray.serving").joinpath(f"page/page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
-    )
-    style_hash, script_hash = (
-        base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (css, script)
-    )
-    policy = (
-        f"default-src 'none'; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}';"
-        " img-src data: blob:; connect-src 'self'; frame-ancestors 'none'"
-    )
-    whole = html.replace("/* page.css */", css).replace("/* page.js */", script)
-    return HTMLResponse(whole, headers={"Content-Security-Policy": policy})
 
 
 def build_api() -> FastAPI:
@@ -254,22 +279,23 @@ def build_api() -> FastAPI:
         version=__version__,
         redoc_url=None,
     )
-    api.include_router(_v1())
+    bearer = Depends(HTTPBearer(auto_error=False))  # for the docs: the gate checks it
+    for routes in _build_image_routes(), build_slide_routes(_find_desk):
+        api.include_router(routes, prefix="/v1", dependencies=[bearer], responses=REFUSALS)
 
     @api.exception_handler(MitorayError)
     async def refuse(request: Request, error: MitorayError) -> Response:
-        status = {TooLargeError: 413, UnavailableError: 503}.get(type(error), 422)
-        return refusal(status, str(error))
+        return refusal(STATUSES.get(type(error), 422), word_for_http(error))
 
     @api.exception_handler(RequestValidationError)
     async def refuse_form(request: Request, error: RequestValidationError) -> Response:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"][1:2])) or "the body"
-        return refusal(422, f"{field}: {fault['msg']}. Send a multipart form, as /docs describes.")
+        return refusal(422, f"{field}: {fault['msg']}. Send it as /docs describes.")
 
     @api.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
-        return _page()
+        return render_page()
 
     @api.get(
         "/healthz",

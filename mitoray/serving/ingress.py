@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,9 +20,12 @@ from mitoray.inference import results
 from mitoray.inference.bundle import Bundle
 from mitoray.inference.head_models import open_model
 from mitoray.inference.pipeline import Pipeline
-from mitoray.serving.deployments import Release, Upload, enter_replica
+from mitoray.serving.deployments import Release, Served, Upload, enter_replica
 from mitoray.serving.guard import Gate, UnavailableError
 from mitoray.serving.http import Backend, Metrics, ModelInfo, build_api
+from mitoray.serving.slides.desk import Desk
+from mitoray.serving.slides.jobs import Jobs
+from mitoray.serving.slides.library import Library
 
 WATCH_S, RETRY_LOOKS = 2, 10
 ATTEMPTS, PATIENCE_S = 3, 300
@@ -29,12 +33,13 @@ log = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
-class _Served:
-    """The model in use. Its `pipeline` has only the manifest, and never opens a network."""
+class SlideWork:
+    """The folders of slides and of results, and how many workers count, with what reserved."""
 
-    release: Release
-    pipeline: Pipeline
-    devices: dict[str, str]
+    folder: Path
+    out: Path
+    reserved: dict[str, float]
+    workers: int
 
 
 async def _ask(method: Any, *arguments: Any) -> Any:
@@ -65,6 +70,7 @@ class Ingress(Backend):
         atypical: str | None,
         token: str | None,
         max_requests: int,
+        slides: SlideWork | None,
     ) -> None:
         enter_replica()
         keep_freed_memory()
@@ -76,6 +82,11 @@ class Ingress(Backend):
         self.metrics = Metrics()
         self.refused: str | None = None
         await self._release(await asyncio.to_thread(self.open_model))
+        self.desk = None
+        if slides:
+            library = Library(slides.folder, slides.out)
+            jobs = Jobs(library, lambda: self.served, slides.reserved, slides.workers)
+            self.desk = Desk(library, jobs)
         self.watcher = asyncio.create_task(self._watch())
 
     async def _release(self, bundle: Bundle) -> None:
@@ -86,7 +97,7 @@ class Ingress(Backend):
             *(_ask(part.open, release) for part in self.deployments.values())
         )
         devices = dict(zip(self.deployments, opened, strict=True))
-        self.served = _Served(release, Pipeline(bundle), devices)
+        self.served = Served(release, Pipeline(bundle), devices)
 
     async def _watch(self) -> None:
         """Follows the model's place. A bundle that has failed twice is retried only at times."""
@@ -110,7 +121,9 @@ class Ingress(Backend):
 
     def info(self) -> ModelInfo:
         served = self.served
-        return ModelInfo.of(served.pipeline.manifest, served.devices, bool(self.refused))
+        return ModelInfo.of(
+            served.pipeline.manifest, served.devices, bool(self.refused), bool(self.desk)
+        )
 
     async def replicas(self) -> dict[str, int]:
         name = serve.get_replica_context().app_name

@@ -9,7 +9,7 @@ import safetensors.numpy
 from scipy.optimize import minimize
 
 from mitoray.classifiers.linear import fit_scaling, signed_sqrt, standardise
-from mitoray.data.samples import Field, Sample, count_positives
+from mitoray.data.samples import Field, Patch, Sample, count_positives
 from mitoray.data.splits import Folds
 from mitoray.device import map_in_threads
 from mitoray.evaluation.metrics import (
@@ -57,7 +57,8 @@ class LabImages:
 
     @property
     def measure(self) -> str:
-        return "f1" if isinstance(self.samples[0], Field) else "balanced_accuracy"
+        first = self.samples[0]
+        return "balanced_accuracy" if isinstance(first, Patch) and not first.is_lone else "f1"
 
     def match(self, models: Sequence[Pipeline]) -> list[Outcome]:
         """Returns each image's outcome under its own model, with scores that decide at zero."""
@@ -96,7 +97,8 @@ def embed_lab_images(pipeline: Pipeline, samples: Sequence[Sample]) -> LabImages
         logits = scan.cells.logits["segmenter"]
         most = 50 + 10 * CANDIDATES_PER_MITOSIS * len(sample.positives_um)  # bounds the memory
         is_kept = (np.argsort(np.argsort(-logits)) < most) | (logits > threshold)
-        return scan.cells[is_kept], scan.stain, scan.condition
+        kept = scan.cells[is_kept]
+        return Cells(kept.points_um, kept.logits, patches=kept.patches), scan.stain, scan.condition
 
     proposed = map_in_threads(propose, samples, pipeline.device)
     shown = show_progress("Finding candidates", len(samples), proposed)

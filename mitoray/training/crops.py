@@ -112,6 +112,7 @@ class CropSampler:
         self.mined: Centres = {}
         fields = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Field)}
         patches = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Patch)}
+        surrounded = [i for i, patch in patches.items() if sampling.mixing and not patch.is_lone]
         large = [i for i in range(len(samples)) if i not in patches]
         self.fixed: Centres = {
             "mitoses": _stack({i: field.positives_um for i, field in fields.items()}),
@@ -120,7 +121,7 @@ class CropSampler:
             "anywhere": _stack({i: self._scatter_points(i) for i in large}),
             "positive patches": _stack({i: patch.positives_um for i, patch in patches.items()}),
             "negative patches": _stack({i: patch.negatives_um for i, patch in patches.items()}),
-            "neighbours": _stack({i: self._find_neighbours(i) for i in patches if sampling.mixing}),
+            "neighbours": _stack({i: self._find_neighbours(i) for i in surrounded}),
         }
         side_px = sampling.size[0]
         self._cells_px = _make_grid(side_px, STRIDE_PX).reshape(-1, 2)
@@ -209,7 +210,8 @@ class CropSampler:
         known = (gaps_um <= DISC_UM) | (gaps_um > IGNORED_UM)
         known &= ((cells_um >= bounds_um[0]) & (cells_um <= bounds_um[1])).all(axis=1)
         if isinstance(sample, Patch):
-            known &= nearest_distance(cells_um, sample.points_um) <= NEIGHBOURS_UM[1]
+            reach_um = IGNORED_UM if sample.is_lone else NEIGHBOURS_UM[1]
+            known &= nearest_distance(cells_um, sample.points_um) <= reach_um
         if len(suspects_um := self._list_suspects(index)):
             known &= nearest_distance(cells_um, suspects_um) > IGNORED_UM
         shape = (side_px // STRIDE_PX,) * 2

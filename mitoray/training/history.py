@@ -14,12 +14,14 @@ from mitoray.search.trials import Trial
 from mitoray.storage import StoredPath, write_atomically
 from mitoray.training.activity import read_activity
 from mitoray.training.config import Values
+from mitoray.training.evaluations import Evaluated, has_unseen, list_evaluations, show_in_report
+from mitoray.training.plan import NO_FIGURE
 from mitoray.training.run import RECORD, REPORT, Record, Run, read_record
 from mitoray.training.trials import Journal
 
 
 class Status(BaseModel, frozen=True):
-    """How far a run has come. `best` holds a search score; only `quality` measures the model.
+    """How far a run has come. `quality` and `evaluations` measure its model; `best` does not.
 
     A run is "stopped" if it is unfinished and no command is at work on it. `seconds_left` is an
     estimate for its search.
@@ -37,6 +39,7 @@ class Status(BaseModel, frozen=True):
     best: Trial | None
     model: str | None
     quality: Evaluation | None
+    evaluations: list[Evaluated]
     report: StoredPath | None
     notes: list[str]
 
@@ -81,7 +84,8 @@ def read_status(run: Run) -> Status:
     record = run.read_pending() or own_record
     model_id = bundle.manifest.model_id if bundle else None
     is_packed = bundle is not None and bundle.manifest.origin.recipe == record.recipe
-    notes = record.list_notes()
+    evaluations = list_evaluations(run, model_id)
+    notes = [own for own in record.list_notes() if own != NO_FIGURE or not has_unseen(evaluations)]
     if bundle and not is_packed:
         notes.append("The latest 'train' has not finished. The model is still the earlier one.")
     trials = read_trials(run, record)
@@ -100,6 +104,7 @@ def read_status(run: Run) -> Status:
         best=max(scored, key=lambda trial: trial.score or 0, default=None),
         model=model_id,
         quality=_find_quality(own_record, model_id) if model_id else None,
+        evaluations=evaluations,
         report=run.report_path if bundle and run.report_path.exists() else None,
         notes=notes,
     )
@@ -205,7 +210,8 @@ def _switch(run: Run, folder: Path) -> None:
         write_atomically(run.report_path, (folder / REPORT).read_bytes())
     else:
         run.report_path.unlink(missing_ok=True)
-    copy_bundle(open_bundle(folder), run.bundle_folder)
+    show_in_report(run, (bundle := open_bundle(folder)).manifest.model_id)
+    copy_bundle(bundle, run.bundle_folder)
 
 
 def _read_entry(folder: Path) -> Entry:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from importlib.metadata import distributions
 
 from mitoray import __version__
-from mitoray.data.samples import Field, ImageGoneError, Sample, View, count_positives
+from mitoray.data.samples import Field, ImageGoneError, Sample, View
+from mitoray.evaluation.methods import summarise_data
 from mitoray.evaluation.scores import Assessment, Prediction, assess
 from mitoray.inference.bundle import Bundle, Manifest, write_bundle
 from mitoray.inference.pipeline import Pipeline
@@ -13,6 +14,7 @@ from mitoray.progress import log
 from mitoray.training import history
 from mitoray.training.config import merge_settings
 from mitoray.training.features import Extracted, FeatureCache
+from mitoray.training.plan import NO_FIGURE
 from mitoray.training.run import Record, format_config
 from mitoray.training.stages import Context, Output
 
@@ -25,6 +27,7 @@ def make_manifest(context: Context, output: Output) -> Manifest:
     origin = {
         "cases": record.training.cases,
         "images": [sample.digest for sample in record.training.samples],
+        "training": summarise_data(record.training, record.folds).model_dump(),
         "synthetic": record.synthetic,
         "recipe": record.recipe,
         "versions": {"mitoray": __version__} | versions,
@@ -57,12 +60,11 @@ def install(context: Context, bundle: Bundle, command: history.Command) -> None:
         )
         assessment = None
     told = RunHistory(
-        positives=count_positives(record.training.samples),
         curves=record.curves,
         trials=history.read_trials(run, record) if record.folds.groups else [],
         metric=record.search_metric.title,
         config=format_config(record.config.model_dump(mode="json")),
-        notes=record.list_notes(),
+        notes=[note for note in record.list_notes() if note != NO_FIGURE],
     )
     report = render_report(run.folder.resolve().name, bundle.manifest, assessment, told)
     if record.quality and not assessment and run.report_path.exists():

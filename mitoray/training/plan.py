@@ -20,6 +20,11 @@ CASES_TO_SPARE = 10
 FEWEST_TO_ADAPT = 30
 """Fewer held-out positives could not show a gain, so `steps: auto` then leaves a network alone."""
 
+NO_FIGURE = (
+    "There is no figure for this model's quality yet: every case was used in training."
+    " Run 'mitoray evaluate' on other cases, or train with --test."
+)
+
 
 class Plan(BaseModel):
     """A configuration with its data, and how that is split.
@@ -92,10 +97,7 @@ class Plan(BaseModel):
                 " and no network was adapted. To try that, set finetune.steps to a number."
             )
         if not self.test.samples:
-            notes.append(
-                "There is no figure for this model's quality yet: every case was used in training."
-                " Run 'mitoray evaluate' on other cases, or train with --test."
-            )
+            notes.append(NO_FIGURE)
         return notes
 
 

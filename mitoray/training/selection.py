@@ -260,7 +260,13 @@ class ModelSelection:
         manifest["ensemble"] = {"members": members, "network_weights": weights}
         manifest["ensemble"] |= {"slope": slope, "intercept": intercept}
         manifest["threshold"] = threshold
-        manifest["origin"] = {"search_score": blend.score if self.plan.folds.groups else None}
+        manifest["origin"] = {"search_score": None}
+        if self.plan.folds.groups:
+            scores_by_fold = {
+                "search_score": blend.score,
+                "fold_scores": blend.fold_scores.tolist(),
+            }
+            manifest["origin"] = scores_by_fold | {"search_metric": self.metric.title}
 
         # A reference holds such cells as detection embeds, or its own kind would look unfamiliar.
         is_embedded = find_accepted(table.cells.logits, len(scores), settings)

@@ -166,13 +166,13 @@ def test_five_useful_workers_leave_none_of_four_gpus_idle(cluster):
 
 
 def test_an_image_that_kills_its_workers_fails_alone(cluster, run, unseen, tmp_path, monkeypatch):
-    class Deadly(detection._Job):
+    class Deadly(detection.Search):
         def __call__(self, task):
             if task.path.stem == "case07_1":
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(task)
 
-    monkeypatch.setattr(detection, "_Job", Deadly)
+    monkeypatch.setattr(detection, "Search", Deadly)
     batch = mitoray.detect(run, unseen, out=tmp_path, address=cluster.address, device="cpu")
     (failure,) = batch.failures.values()
     assert "case07_1.png: could not be searched (it killed every worker" in failure

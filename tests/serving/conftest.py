@@ -1,12 +1,9 @@
-import os
 import shutil
-import subprocess
 
 import httpx
-import psutil
 import pytest
 
-from tests.helpers import MITORAY, as_in_a_terminal
+from tests.helpers import run_server
 
 TOKEN = "a-secret"
 
@@ -18,27 +15,8 @@ def served(run, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(served):
-    yield from start_server(served)
-
-
-@pytest.fixture
-def own_server(run):
-    """For a test that stops it."""
-    yield from start_server(run)
-
-
-def start_server(model):
-    process = psutil.Popen(
-        [*MITORAY, "serve", model, "--port", "0"],
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=as_in_a_terminal,
-        env=os.environ | {"MITORAY_TOKEN": TOKEN},
-    )
-    yield process
-    if process.poll() is None:
-        process.terminate()
-        process.wait(60)
+    with run_server(served, token=TOKEN) as process:
+        yield process
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,7 @@ from mitoray.inference.bundle import name_file, open_bundle, write_bundle
 from mitoray.inference.exports import as_geojson
 from mitoray.serving.guard import Gate
 from tests.helpers import cli, edit_bundle, running, socket_hosts, wait_for, write_slide
+from tests.synthetic import draw_field
 
 pytestmark = pytest.mark.ray
 
@@ -129,12 +130,16 @@ def test_the_descriptions_and_the_metrics(client, run, field):
     assert change["mitoray_detections_total", model] == found > 0
 
 
+def open_page(page, client):
+    page.goto(str(client.base_url))
+    page.fill("#token", client.headers["authorization"].split()[1])
+
+
 def test_the_page_in_a_browser(client, run, field, page, tmp_path):
     expected, asked, faults = mitoray.load(run).detect(field, 0.25), [], []
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", faults.append)
-    page.goto(str(client.base_url))
-    page.fill("#token", client.headers["authorization"].split()[1])
+    open_page(page, client)
     name = "<img src=x onerror=alert(1)>=1+1.tif"
     Pillow.open(field).save(tiff := io.BytesIO(), "TIFF")
     page.set_input_files(
@@ -170,6 +175,42 @@ def test_the_page_in_a_browser(client, run, field, page, tmp_path):
     assert not faults and all(
         url.removeprefix("blob:").startswith(str(client.base_url)) for url in asked
     )
+
+
+def test_the_page_keeps_to_each_files_own_resolution_and_drops_nothing(client, page, tmp_path):
+    pixels = np.tile(draw_field(np.random.default_rng(5), 384, 6)[0], (6, 5, 1))
+    Pillow.fromarray(pixels).save(many := tmp_path / "many.png", compress_level=1)
+    stated = write_slide(tmp_path / "stated.tif", pixels[:384, :384], 0.26, ())
+    open_page(page, client)
+    page.fill("#mpp", "0.25 µm")
+    page.press("#mpp", "Enter")
+    page.set_input_files("#file", [many, stated, Path(__file__)])
+    expect(page.locator("#images small").last).to_have_text("failed", timeout=WAIT_MS)
+    assert page.locator("#gallery button").count() == int(page.inner_text("#count")) > 150
+    assert page.inner_text("#resolution") == "0.25 µm per pixel, as typed"
+    page.click("text=stated.tif")
+    expect(page.locator("#resolution")).to_have_text("0.26 µm per pixel, from the file")
+
+
+def test_the_page_drops_an_old_result_when_the_service_fails(client, page, field):
+    open_page(page, client)
+    page.set_input_files("#file", field)
+    expect(page.locator("#message")).to_contain_text("resolution is unknown", timeout=WAIT_MS)
+    assert "--mpp" not in page.inner_text("#message")
+    page.fill("#mpp", "0.25")
+    page.press("#mpp", "Enter")
+    expect(page.locator("#csv")).to_be_visible(timeout=WAIT_MS)
+    page.context.set_offline(True)
+    page.set_input_files("#file", field)
+    expect(page.locator("#message")).to_contain_text("cannot be reached")
+    assert not page.is_visible("#count") and not page.is_visible("#csv")
+    page.context.set_offline(False)
+    page.click("#retry")
+    expect(page.locator("#csv")).to_be_visible(timeout=WAIT_MS)
+    page.fill("#token", "wrong")
+    page.set_input_files("#file", field)
+    expect(page.locator("#message")).to_contain_text("That token is wrong")
+    assert not page.is_visible("#csv")
 
 
 def test_too_many_pixels_are_refused_from_the_header(client):
@@ -226,7 +267,7 @@ def test_a_full_service_refuses_at_once_and_then_answers_many_clients_alike(clie
 def test_the_gate_refuses_overload_and_other_addresses_without_a_token():
     gate = Gate(None, max_requests=1)
     scope = {"method": "POST", "path": "/v1/detect", "headers": [], "server": ("127.0.0.1", 80)}
-    with gate.admit(scope):
+    with gate.admit(scope, None):
         busy = gate.refusal(scope)
         assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")
         assert gate.refusal(scope | {"method": "GET", "path": "/healthz"}) is None
@@ -288,7 +329,7 @@ def test_a_killed_replica_costs_no_answer(client, server, field, half):
 
 
 def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
-    client, served, patch_run, patches, field, request
+    client, served, patch_run, patches, field, request, page
 ):
     patch, old, new = min(patches.glob("mitosis/*")), open_bundle(served), open_bundle(patch_run)
     expected = {
@@ -315,11 +356,18 @@ def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
         )
     assert "patches alone" in post(client, "detect", field).json()["detail"]
     assert "patches alone" in post(client, "segment", field).json()["detail"]
+    open_page(page, client)
+    page.fill("#mpp", "0.25")
+    page.set_input_files("#file", [patch, min(patches.glob("nonmitosis/*"))])
+    expect(page.locator("#count")).to_have_text(
+        expected[new.manifest.model_id].label, timeout=WAIT_MS
+    )
+    expect(page.locator("#images small").last).to_contain_text("mitosis, 0.", timeout=WAIT_MS)
 
 
-def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(own_server):
-    server = own_server
-    assert server.stdout.readline().startswith("http://127.0.0.1:")
+def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(server, client):
+    """It comes last, since it stops the server."""
+    assert client.base_url.host == "127.0.0.1"
     family = [server, *server.children(recursive=True)]
     assert socket_hosts(family) == {"127.0.0.1"}
     os.killpg(server.pid, signal.SIGINT)

@@ -1,0 +1,1 @@
+"""Whole slides in the service: their list, uploads, jobs, tiles and reviews."""
