@@ -16,9 +16,9 @@ from mitoray.training.config import (
     Values,
     add_folders,
     check_config,
-    merge_equals,
     merge_settings,
     read_config_file,
+    unfold_settings,
 )
 from mitoray.training.flow import train_run, tune_run
 from mitoray.training.history import (
@@ -243,7 +243,7 @@ def gather_settings(
     values = read_config_file(reach_path(file)) if file else {}
     plugins = Plugins(searcher, own_scheduler, [own for own in callbacks if own not in named])
     return merge_settings(
-        values, merge_equals("The options", assigned or {}, _drop_unset(flags))
+        values, unfold_settings("--set", assigned or {}), _drop_unset(flags)
     ), plugins
 
 

@@ -1,6 +1,5 @@
 """`serve`, and `service` for programs that want to go on while it runs."""
 
-from mitoray.inference.pipeline import Pipeline
 import ipaddress
 import os
 import socket
@@ -14,6 +13,7 @@ from mitoray.cluster.connection import is_ray_running
 from mitoray.cluster.workers import Workers
 from mitoray.errors import MitorayError, UsageError
 from mitoray.inference.head_models import open_model
+from mitoray.inference.pipeline import Pipeline
 from mitoray.progress import log
 from mitoray.serving.guard import TOKEN_VARIABLE
 from mitoray.serving.slides.library import check_folders

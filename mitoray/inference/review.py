@@ -45,7 +45,11 @@ class Decided(Decision, frozen=True):
 
 
 class Standing(BaseModel, frozen=True):
-    """A slide's figures. `confirmed` says that no undecided cell could change the score."""
+    """A slide's figures.
+
+    The score is `confirmed` once no undecided detection could change it, and no doubtful cell in
+    the hotspot either.
+    """
 
     count: int
     mitotic_score: int | None

@@ -95,7 +95,10 @@ class ReviewLog:
     def refresh(self) -> None:
         """Reads the lines that are new. A last one that a crash cut short never happened."""
         with self._lock:
-            if not self.path.exists() or self.path.stat().st_size == self._read_bytes:
+            size = self.path.stat().st_size if self.path.exists() else 0
+            if size < self._read_bytes:  # a person has cut or deleted it
+                self.source, self.events, self._read_bytes = None, [], 0
+            if size == self._read_bytes:
                 return
             content = self.path.read_bytes()[self._read_bytes :]
             whole = content[: content.rfind(b"\n") + 1]

@@ -245,9 +245,9 @@ def merge_settings(base: Values, *layers: Mapping[str, Any]) -> Values:
     return result
 
 
-def merge_equals(source: object, *layers: Mapping[str, Any]) -> Values:
-    """Merges settings of which none overrules another, and refuses one that has two values."""
-    entries = [{key: value} for layer in layers for key, value in layer.items()]
+def unfold_settings(source: object, values: Mapping[str, Any]) -> Values:
+    """Unfolds one layer's dotted keys, and refuses a setting that it gives two values."""
+    entries = [{key: value} for key, value in values.items()]
     merged = merge_settings({}, *entries)
     one: Any = merge_settings({}, *reversed(entries))
     other: Any = merged
@@ -264,7 +264,7 @@ def read_config_file(path: Path) -> Values:
     """Reads a configuration. A relative folder is sought beside it, then in the working one."""
     if not path.is_file():
         raise UsageError(f"{path}: no such configuration file. Check the path.")
-    values = migrate_config(merge_equals(path, read_mapping(path)))
+    values = migrate_config(unfold_settings(path, read_mapping(path)))
     for key in ("data", "test"):
         if key in values:
             values[key] = [

@@ -121,7 +121,7 @@ def test_onnx_runtime_starts_no_telemetry(run, field, tmp_path):
     [
         ["--mpp", "0.25", "--mpp=0.5"],
         ["--set", "seed=1", "--set", "seed=2"],
-        ["--set", "search.trials=5", "--trials", "9"],
+        ["--set", "search.trials=5", "--set", "search={trials: 9}"],
     ],
 )
 def test_a_setting_that_is_given_two_values_is_refused(tmp_path, flags):

@@ -24,3 +24,10 @@ def client(server):
     url, headers = server.stdout.readline().strip(), {"Authorization": f"Bearer {TOKEN}"}
     with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as client:
         yield client
+
+
+@pytest.fixture
+def own_server(run):
+    """For a test that stops it."""
+    with run_server(run) as process:
+        yield process

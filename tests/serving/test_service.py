@@ -365,9 +365,9 @@ def test_a_new_bundle_takes_over_and_a_broken_one_does_not(
     expect(page.locator("#images small").last).to_contain_text("mitosis, 0.", timeout=WAIT_MS)
 
 
-def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(server, client):
-    """It comes last, since it stops the server."""
-    assert client.base_url.host == "127.0.0.1"
+def test_every_socket_is_on_loopback_and_ctrl_c_ends_every_process(own_server):
+    server = own_server
+    assert server.stdout.readline().startswith("http://127.0.0.1:")
     family = [server, *server.children(recursive=True)]
     assert socket_hosts(family) == {"127.0.0.1"}
     os.killpg(server.pid, signal.SIGINT)

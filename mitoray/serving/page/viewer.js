@@ -22,12 +22,18 @@ const Tiles = L.GridLayer.extend({
     Promise.resolve(painted).then(() => done(null, canvas), (error) => done(error, canvas));
     return canvas;
   },
+
+  // Tiles overlap by a hair, or seams would show between whole zoom levels.
+  _initTile(tile) {
+    L.GridLayer.prototype._initTile.call(this, tile);
+    tile.style.width = tile.style.height = `${this.options.tileSize + 0.8}px`;
+  },
 });
 
 const ScaleBar = L.Control.Scale.extend({
   _update() {
     const umPerPx = viewer.mpp / 2 ** map.getZoom(), um = this._getRoundNum(100 * umPerPx);
-    this._container.hidden = !viewer.mpp;
+    this._mScale.hidden = !viewer.mpp;
     this._updateScale(this._mScale, um < 1000 ? `${um} µm` : `${um / 1000} mm`, um / (100 * umPerPx));
   },
 });
