@@ -26,9 +26,9 @@ IS_DRAWN = "review.tally && viewer.tiles && !viewer.tiles.isLoading()"
 
 
 def write_slides(data: Path, folder: Path) -> None:
-    dense = read_folders(data / "midesec", None, decode=False).samples[:2]
-    plain = data / "tissue/atlas-breast-lobular-carcinoma"
-    tissue = read_folders(plain, None, decode=False, for_training=True).samples
+    folders = data / "midesec", data / "tissue/atlas-breast-lobular-carcinoma"
+    both = read_folders(folders, None, decode=False, for_training=True)
+    dense, tissue = both.fields, both.tissue
     folder.mkdir(parents=True, exist_ok=True)
     first = Mosaic([dense[0], *tissue[:11], dense[1], *tissue[11:], tissue[0]], ACROSS).write(
         folder / "a.tif"

@@ -7,11 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import httpx
-import numpy as np
 from pydantic import BaseModel
 
 from mitoray.data import midogpp
-from mitoray.data.discovery import SIZE_SLACK_PX
 from mitoray.data.midogpp import Entry, Labels
 from mitoray.errors import MitorayError, UsageError
 from mitoray.io.fetching import fetch, open_client
@@ -19,6 +17,7 @@ from mitoray.io.file_kinds import is_image
 from mitoray.io.folder_settings import SETTINGS_NAMES
 from mitoray.io.folders import CASES_NAME, find_files
 from mitoray.io.images import StatedResolution, contradicts
+from mitoray.io.placing import is_same_size
 from mitoray.io.reading import FIELD, open_raster
 from mitoray.progress import log, show_progress
 from mitoray.storage import (
@@ -176,7 +175,7 @@ def _in_the_way(error: MitorayError) -> MitorayError:
 def _check_image(path: Path, labels: Labels, decode: bool) -> StatedResolution | None:
     """Checks that an image opens and has its labels' size. Returns the resolution it states."""
     with open_raster(path, midogpp.MPP, limit=FIELD) as raster:
-        if np.abs(np.subtract(raster.size_px, labels.size_px)).max() > SIZE_SLACK_PX:
+        if not is_same_size(raster.size_px, labels.size_px):
             raise MitorayError(
                 f"{path}: has {raster.size_px} px, but was labelled at {labels.size_px}."
             )

@@ -19,7 +19,7 @@ from mitoray.io.classing import Classer, advise
 from mitoray.io.folder_settings import FolderSettings
 from mitoray.io.labels import DEFAULT_POSITIVE, UNCLASSIFIED, Vocabulary, is_left_out
 from mitoray.io.marks import Annotation, Mark
-from mitoray.io.placing import NEAREST_CELLS_UM, SAME_CELL_UM, is_area, split_cells
+from mitoray.io.placing import NEAREST_CELLS_UM, SAME_CELL_UM, WIDEST_CELL_UM, is_area, split_cells
 from mitoray.io.properties import Kind, tell_kind
 from mitoray.progress import log
 
@@ -72,7 +72,9 @@ class Labeller:
         marked, unclear = Marked(source, [], [], []), []
         for mark in map(self.classer.label, annotation.marks):
             has_area = mark.shape is not None and mark.shape.area > 0
-            if vocabulary.is_region(mark.label) and has_area:
+            # Tools name any shape "ROI", so by a name alone a cell's outline is no region.
+            could_be_cell = mark.label_from and mark.width_px * mpp < WIDEST_CELL_UM
+            if vocabulary.is_region(mark.label) and has_area and not could_be_cell:
                 marked.regions.append(mark)
             elif _is_cell_sized(mark, annotation):
                 marked.cells.extend([] if is_left_out(mark.label) else split_cells(mark, mpp))

@@ -20,7 +20,7 @@ SIDE_PX, SIDE_UM = 128, 32
 def render_case_report(name: str, review: Review, raster: Raster) -> str:
     tally, result = review.tally(), review.result
     accepted = [own for own in tally.decisions if own.verdict != "rejected"]
-    marks = [(own.x, own.y, own.verdict) for own in accepted]
+    marks = [(own.x, own.y, str(own.verdict)) for own in accepted]
     marks += [(cell.x, cell.y, "undecided") for cell in review.list_open()]
     tumour = review.log.join_areas("tumour")
     marks = [own for own in marks if tumour.is_empty or shapely.intersects_xy(tumour, *own[:2])]

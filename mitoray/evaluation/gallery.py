@@ -44,7 +44,7 @@ class Shelf:
 
 def build_gallery(outcomes: Sequence[Outcome], threshold: float) -> list[Shelf]:
     """Lists every cell by its case. Past `MOST_PICTURES`, errors get no picture."""
-    by_case = defaultdict(list)
+    by_case = defaultdict[str, list[Cell]](list)
     for outcome in outcomes:
         sample = outcome.sample
         case = NO_CASE if sample.kind == "patch" and sample.is_own_case else sample.case

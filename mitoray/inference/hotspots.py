@@ -100,7 +100,8 @@ class Windows:
         points_px = self.thumbnail.in_pixels(points_um)
         cells = points_px[is_inside(points_px, np.zeros(2), np.array(size_px))].astype(int)
         binned = np.zeros(size_px[::-1], np.uint8)
-        np.add.at(binned, tuple(np.minimum(cells, np.subtract(size_px, 1)).T[::-1]), 1)
+        columns, rows = cells.clip(max=np.subtract(size_px, 1)).T
+        np.add.at(binned, (rows, columns), 1)
         lows_px, highs_px = self._coarse_px
         # Of equally full windows, the most compact is the one that a pathologist would take.
         held = _Sums(binned).over(lows_px, highs_px).round(1)

@@ -177,7 +177,7 @@ def map_quality(
     energies = [_shrink(own, tissue.shape) for own in _measure_energies(density, 3)]
     ink = _find_ink(picture, energies[1])
     stained = tissue & ~ink
-    cells = np.maximum(1, np.rint(tile.size_um[::-1] / FOCUS_CELL_UM)).astype(int).tolist()
+    cells = [max(1, round(side_um / FOCUS_CELL_UM)) for side_um in tile.size_um[::-1].tolist()]
     sharpness = _enlarge(_measure_sharpness(energies, stained, cells), tissue.shape)
     floor = cv2.erode(cv2.blur(density, (3, 3)), np.ones((FOLD_PX, FOLD_PX), np.uint8))
     thickness = cv2.medianBlur(_shrink(floor, tissue.shape), 5)

@@ -264,5 +264,6 @@ class Review:
     def _rank(self, is_open: np.ndarray, is_deciding: np.ndarray) -> np.ndarray:
         """Orders open candidates: the hotspot's first, and the doubtful before the sure."""
         gaps = np.abs(self._probabilities - self.result.threshold)
-        order = np.lexsort((gaps, self._probabilities >= DOUBTFUL[1], ~is_deciding))
+        keys: list[np.ndarray] = [gaps, self._probabilities >= DOUBTFUL[1], ~is_deciding]
+        order = np.lexsort(keys)
         return np.asarray(order[is_open[order]])

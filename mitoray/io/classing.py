@@ -14,13 +14,13 @@ from mitoray.io.properties import Kind, parse_flag, parse_number, tell_kind
 from mitoray.io.tables import normalise_heading
 from mitoray.progress import log
 
+_SHAPES = re.compile(r"(?i)(multi)?points?|polygon|rectangle|ellipse|circle|box|pin|dot")
 _SERIAL = re.compile(
-    r"(?i)(annotation|(multi)?points?|cell|layer|type|marker|mark|object|polygon|rectangle|ellipse"
-    r"|box|pin|dot|sheet|unnamed|path\w+object)?[\d\W_]*|[\da-f-]{32,36}|F\d+-C\d+"
+    rf"{_SHAPES.pattern}|(annotation|points?|cell|layer|type|marker|mark|object|polygon|roi|region"
+    r"|unnamed|path\w+object)?[\d\W_]*|[\da-f-]{32,36}"
 )
 """Names that tools give by themselves."""
 
-_AREA_SERIAL = re.compile(r"(?i)(roi|region)[\W_]*\d[\d\W_]*")
 _NUMBERED = re.compile(r"(.*[^\W\d_])[\s_#(-]*\d+\)?")
 _AGAINST = re.compile(
     r"(?i)\b(not?n?[\s_-]*(a )?mito|apopto|necro|py[ck]no|karyorr|lympho|art[ei]fact|debris"
@@ -75,10 +75,12 @@ class Classer:
     def _sorts(self, name: str, by_image: list[list[str]]) -> bool:
         """Tells whether a property of marks without a class could stand for one."""
         kind, values = tell_kind(name), {value for own in by_image for value in own}
-        if kind not in (Kind.GROUP, Kind.COLOUR, Kind.UNKNOWN, Kind.NAME):
+        if kind not in (Kind.GROUP, Kind.COLOUR, Kind.UNKNOWN, Kind.NAME, Kind.REMARK):
             return False
         if any(map(self.vocabulary.knows, values)):
-            return not all(map(_AREA_SERIAL.fullmatch, values))
+            return True
+        if kind == Kind.REMARK:
+            return False
         varies = any(len(set(own)) > 1 for own in by_image)
         repeats = any(1 < len(set(own)) < len(own) for own in by_image)
         numbers = [parse_number(value) for value in values - {""}]
@@ -100,25 +102,29 @@ class Classer:
         """Returns the claims of the mark's own label, and of properties named as classes."""
         claims = [self._claim(BY_FORMAT, mark.label, "")] if mark.label is not None else []
         for name, value in self.list_properties(mark).items():
-            kind, flag = tell_kind(name), parse_flag(value)
+            kind = tell_kind(name)
             if kind in (Kind.FLAG, Kind.DENIAL):
-                word = "not " * (flag == (kind == Kind.DENIAL)) + DEFAULT_POSITIVE[0]
-                is_clear = flag is not None and self.vocabulary.knows(word)
-                claims.append(
-                    self._claim(BY_FLAG, word, name)
-                    if is_clear
-                    else self._claim(BY_CLASS, value, name)
-                )
+                claims.append(self._claim_by_flag(mark, name, value))
             elif kind == Kind.CLASS and parse_number(value) is not None:
                 claims.append(self._claim(BY_NUMBER, value, name))
-            elif kind in (Kind.CLASS, Kind.NAME) and not self._is_serial(value, kind):
+            elif kind in (Kind.CLASS, Kind.NAME) and not self._is_automatic(value, kind):
                 claims.append(self._claim(BY_CLASS if kind == Kind.CLASS else BY_NAME, value, name))
         return claims
 
-    def _is_serial(self, value: str, kind: Kind) -> bool:
-        if self.vocabulary.knows(value) or (kind == Kind.CLASS and not value.isalpha()):
-            return False
-        return bool(_SERIAL.fullmatch(value) or _AREA_SERIAL.fullmatch(value))
+    def _claim_by_flag(self, mark: Mark, name: str, value: str) -> _Claim:
+        """Reads a yes or no. A yes does not make a mitosis of a mark that is classed as none."""
+        flag = parse_flag(value)
+        is_mitosis = flag != (tell_kind(name) == Kind.DENIAL)
+        label = "not " * (not is_mitosis) + DEFAULT_POSITIVE[0]
+        if flag is None or not self.vocabulary.knows(label):
+            return self._claim(BY_CLASS, value, name)
+        yields = is_mitosis and mark.label is not None and self.vocabulary.knows(mark.label)
+        return self._claim(BY_CLASS if yields else BY_FLAG, label, name)
+
+    def _is_automatic(self, value: str, kind: Kind) -> bool:
+        """Tells whether a value is a tool's own: a shape's type, or a name with a serial number."""
+        pattern = _SHAPES if kind == Kind.CLASS else _SERIAL
+        return bool(pattern.fullmatch(value)) and not self.vocabulary.knows(value)
 
     def _claim(self, rank: int, value: str, name: str) -> _Claim:
         label = self.vocabulary.shorten(value)

@@ -57,6 +57,12 @@ def place_marks(
     return replace(placed, unit="px" if is_checked else None, origin="corner")
 
 
+def is_same_size(first_px: tuple[int, int], second_px: tuple[int, int]) -> bool:
+    return all(
+        abs(one - other) <= SIZE_SLACK_PX for one, other in zip(first_px, second_px, strict=True)
+    )
+
+
 def _check_image(annotation: Annotation, raster: Raster, image: object) -> None:
     source, size_px = annotation.source, raster.size_px
     if raster.pyramid.rotated:
@@ -69,7 +75,7 @@ def _check_image(annotation: Annotation, raster: Raster, image: object) -> None:
             f"{source}: does not say which of the {raster.pyramid.scans} scans in {image} it was"
             " drawn on. Save that scan as a file of its own."
         )
-    if np.abs(np.subtract(annotation.size_px or size_px, size_px)).max() > SIZE_SLACK_PX:
+    if annotation.size_px and not is_same_size(annotation.size_px, size_px):
         raise MitorayError(
             f"{source}: was drawn on an image of {annotation.size_px} px, but {image} has"
             f" {size_px}. Use the image that was annotated."
@@ -103,7 +109,8 @@ def _look_like_micrometres(group: Sequence[Annotation]) -> bool:
     shares, chance, has_decimals = [], 1.0, False
     for annotation in group:
         points, mpp = _list_centres(annotation), annotation.mpp or 1
-        shares.append(points / np.multiply(annotation.size_px or 1, mpp))
+        size_um = as_points(annotation.size_px) * mpp
+        shares.append(points / size_um)
         chance *= min(mpp, 1) ** points.size
         has_decimals |= bool((points % 0.5).any())
     reach = np.vstack(shares).max(axis=0)

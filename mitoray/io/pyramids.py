@@ -59,8 +59,9 @@ def read_resized(level: Level, size_px: tuple[int, int], box: Box) -> np.ndarray
     if level.size_px == size_px:
         return level.read(box)
     corners = np.reshape(box, (2, 2)) * np.divide(level.size_px, size_px)
-    start = np.minimum(np.rint(corners[0]), np.subtract(level.size_px, 1))
-    stop = np.clip(np.rint(corners[1]), start + 1, level.size_px)
+    start, stop = corners.round()
+    start = start.clip(max=np.subtract(level.size_px, 1))
+    stop = stop.clip(start + 1, level.size_px)
     left, top, right, bottom = np.r_[start, stop].astype(int).tolist()
     width, height = box[2] - box[0], box[3] - box[1]
     pixels = level.read((left, top, right, bottom))

@@ -96,6 +96,12 @@ UNCLEAR = {
         [A, C],
     ),
     "an empty flag": (rows("x,y,is_mitosis", ",", ",", ","), ["negative"], []),
+    "cells": (rows("x,y,label", ",cell", ",cell", ",cell"), ["positive"], [A, B, C]),
+    "classes as remarks": (
+        rows("x,y,note", ",mitosis", ",other", ",mitosis"),
+        ["negative"],
+        [A, C],
+    ),
     "some named": (points({"name": "mitosis"}, {}, {}), ["negative"], [A]),
     "colours": (points(*({"color": [n, 0, 0]} for n in (9, 9, 0))), ["ignore"], [A, B, C]),
     "counters": (counters((1, A), (2, B), (1, C)), ["positive", "negative"], [A, C]),

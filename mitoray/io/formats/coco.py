@@ -28,7 +28,7 @@ def read_coco(values: Any, document: Document) -> Listing:
     with name_parse_errors(path, "COCO JSON"):
         corners = dialect == "midog" if dialect else _has_corners(values, path)
         labels = {kind["id"]: str(kind["name"]) for kind in values["categories"]}
-        found = defaultdict(list)
+        found = defaultdict[Any, list[Mark]](list)
         for item in values["annotations"]:
             properties = {name: value for name, value in item.items() if name not in _STRUCTURE}
             mark = _mark(item, labels[item["category_id"]], corners)

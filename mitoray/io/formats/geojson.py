@@ -83,7 +83,7 @@ def _read_class(kind: Any) -> str | None:
 
 def flatten(properties: Mapping[str, Any]) -> dict[str, Any]:
     """Lifts the values of nested objects to the top: `a: {b: 1}` becomes `a.b: 1`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in properties.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{inner}": own for inner, own in flatten(value).items()}
