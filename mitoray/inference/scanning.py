@@ -214,20 +214,16 @@ class Scanner:
         A few probes for each planned tile are spread over the others.
         """
         planned = {tile.core_um.tobytes() for tile in tiles}
-        skipped = [
-            t for t in self.plan_tiles(raster, None, roi) if t.core_um.tobytes() not in planned
-        ]
-        places_um = [
-            t.core_um[0] + np.diff(t.core_um, axis=0)[0] * at for t in skipped for at in PROBED
-        ]
+        cores_um = (tile.core_um for tile in self.plan_tiles(raster, None, roi))
+        skipped_um = [core_um for core_um in cores_um if core_um.tobytes() not in planned]
+        places_um = [low + (high - low) * at for low, high in skipped_um for at in PROBED]
         count = min(len(places_um), max(FEWEST_PROBES, len(PROBED) * len(tiles)))
 
         def is_tissue(index: int) -> bool:
             corners_um = places_um[index] + np.array([[-PROBE_UM], [PROBE_UM]]) / 2
             picture = raster.region(corners_um, raster.mpp)[0].at(self.settings.tissue_cell_um)
-            return bool(
-                find_tissue(picture.pixels, self.settings, self.settings.glass).mean() > 0.5
-            )
+            stained = find_tissue(picture.pixels, self.settings, self.settings.glass)
+            return bool(stained.mean() > 0.5)
 
         chosen = np.random.default_rng(0).permutation(len(places_um))[:count].tolist()
         with closing(map_in_threads(is_tissue, chosen)) as answers:

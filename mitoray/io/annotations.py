@@ -69,7 +69,7 @@ class AnnotatedFolder:
             try:
                 pairs = list(self._read(path))
             except MitorayError as error:
-                if self._find_own(path) and not isinstance(error, NotAnnotationsError):
+                if self._is_meant_as_marks(path) and not isinstance(error, NotAnnotationsError):
                     raise
                 unread[path], pairs = error, []
             for image, annotation in pairs:
@@ -90,6 +90,11 @@ class AnnotatedFolder:
         if unlabelled:
             log.warning(f"{self.root}: left out {len(unlabelled)} images that MIDOG did not label.")
         return {image: found[image] for image in self.images if image in found}
+
+    def _is_meant_as_marks(self, path: Path) -> bool:
+        """Tells whether a file is named after an image, and is no text that could be a note."""
+        is_own = self._find_own(path) or MITOS14_NAME.fullmatch(path.stem)
+        return bool(is_own) and path.suffix.lower() != ".txt"
 
     def _explain_missing(
         self, missing: list[Path], unread: dict[Path, MitorayError]
@@ -123,7 +128,7 @@ class AnnotatedFolder:
                 continue
             if not image:
                 raise MitorayError(f"{path}: no image has its name. Rename it after its image.")
-            found[image] = _join(found.get(image), read_single(path), image)
+            found[image] = _join(found.get(image), read_single(path, self.settings), image)
         return found
 
     def _find_own(self, path: Path) -> Path | None:

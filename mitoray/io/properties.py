@@ -40,7 +40,7 @@ _PATTERNS = {
     Kind.CLASS: r".*(class|classes|classification|category|label|labels|type|kind)(name|id|index)?"
     r"|tags?|annotation|diagnosis|consensus|verdict|truth|groundtruth|gt|target",
     Kind.NAME: r"(object|annotation|roi|marker|cell|display)?name|title|text",
-    Kind.GROUP: r"(group|layer|counter|sheet|slice|frame|plane|channel)(id|name)?|ch|z|t|c|value",
+    Kind.GROUP: r"(group|layer|counter|sheet|slice|frame|plane|channel)(id|name)?|ch|z|t|c",
     Kind.COLOUR: r".*colou?r(rgb)?|icon",
     Kind.RATER: r"(rater|annotator|observer|pathologist|reader|reviewer|expert|user|author"
     r"|labell?er)(id|name)?|(created|annotated|labell?ed|marked)by",

@@ -9,6 +9,7 @@ import shapely
 
 from mitoray.errors import MitorayError, UsageError
 from mitoray.io.classing import Classer
+from mitoray.io.folder_settings import FolderSettings
 from mitoray.io.formats.registry import read_single
 from mitoray.io.images import Raster
 from mitoray.io.labels import REGION, UNCLASSIFIED, Vocabulary, is_left_out, normalise_label
@@ -46,7 +47,7 @@ def read_roi(path: Path, raster: Raster, classes: Sequence[str] = ()) -> Any:
 
 def _read_areas(path: Path, raster: Raster) -> list[Mark]:
     """Returns a file's outlines with their classes, but for those of cells."""
-    annotation = place_marks(read_single(path), raster, "the image")
+    annotation = place_marks(read_single(path, FolderSettings()), raster, "the image")
     check_units([replace(annotation, marks=annotation.marks[:1], may_be_um=False)])
     vocabulary = Vocabulary()
     outlines = tuple(mark for mark in annotation.marks if mark.shape and mark.shape.area)

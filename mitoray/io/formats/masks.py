@@ -10,8 +10,6 @@ from mitoray.io import marks
 from mitoray.io.flat_images import open_with_pillow
 from mitoray.io.marks import Annotation, Mark, describe
 
-MOST_CLASSES = 8
-
 
 def read_mask(path: Path) -> Annotation:
     """Reads a mask image, in which each connected patch of non-zero pixels is a cell."""
@@ -33,10 +31,6 @@ def read_mask(path: Path) -> Annotation:
         )
     contours, _ = cv2.findContours(drawn.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     found = [_describe_patch(contour, values, drawn) for contour in contours]
-    if len(kinds := {mark.properties["value"] for mark in found}) > MOST_CLASSES or (
-        kinds == set(map(str, range(1, len(found) + 1))) and len(found) > 2
-    ):  # the values number the cells
-        found = describe(found, {})
     return Annotation(path, tuple(found), (drawn.shape[1], drawn.shape[0]))
 
 
@@ -46,4 +40,4 @@ def _describe_patch(contour: np.ndarray, values: np.ndarray, drawn: np.ndarray) 
     window = slice(top, top + height), slice(left, left + width)
     kinds, counts = np.unique(values[window][drawn[window]][:, :3], axis=0, return_counts=True)
     value = " ".join(map(str, kinds[counts.argmax()].astype(int)))
-    return describe([marks.polygon(contour + 0.5)], {"value": value})[0]
+    return describe([marks.polygon(contour + 0.5)], {"mask colour": value})[0]

@@ -101,9 +101,10 @@ def read_listing(path: Path, settings: FolderSettings, has_image: bool) -> Listi
     return READERS[document.suffix].read(document)
 
 
-def read_single(path: Path) -> Annotation:
+def read_single(path: Path, settings: FolderSettings) -> Annotation:
     """Reads a file that is known to be about one image."""
-    first, *others = read_listing(path, FolderSettings(), has_image=True).values() or [None]
+    any_format = settings.model_copy(update={"format": None}) if path.suffix != ".csv" else settings
+    first, *others = read_listing(path, any_format, has_image=True).values() or [None]
     if first is None or others:
         raise MitorayError(f"{path}: is not about one image. Export that image's shapes alone.")
     return first
