@@ -22,7 +22,16 @@ import mitoray
 from mitoray.data.discovery import read_folders
 
 ACROSS, REPEATS, TILES = 72, 100, 1000
-IS_DRAWN = "review.tally && viewer.tiles && !viewer.tiles.isLoading()"
+OPEN_AND_TIME = """async () => {
+    const started = performance.now();
+    const until = async (isTrue) => {
+        while (!isTrue()) await new Promise((resolve) => setTimeout(resolve, 10));
+        return performance.now() - started;
+    };
+    document.querySelector("#slides .row").click();
+    const tiles = await until(() => viewer.tiles?.isLoading() === false);
+    return [tiles, await until(() => review.tally)];
+}"""
 
 
 def write_slides(data: Path, folder: Path) -> None:
@@ -52,18 +61,15 @@ def measure_mib(name: str) -> float:
     return np.nan
 
 
-def time_first_view(url: str) -> float:
-    """Returns the ms from a click on the slide until its tiles and its review are on the screen."""
+def time_first_view(url: str) -> Row:
+    """Returns the ms from a click on the slide until its tiles show, and its review."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(url)
-        row = page.locator("text=a.tif")
-        row.wait_for()
-        started = time.perf_counter()
-        row.dispatch_event("click")
-        while not page.evaluate(f"Boolean({IS_DRAWN})"):
-            time.sleep(0.02)
-        return 1000 * (time.perf_counter() - started)
+        page.locator("text=a.tif").wait_for()
+        time.sleep(3)  # the browser's own start takes both cores
+        tiles_ms, review_ms = page.evaluate(OPEN_AND_TIME)
+    return {"The first view, ms": tiles_ms, "The first view with its marks, ms": review_ms}
 
 
 def measure_review(client: httpx.Client, slide: str) -> Row:
@@ -98,6 +104,11 @@ def measure_review(client: httpx.Client, slide: str) -> Row:
     }
 
 
+def wait_for_progress(client: httpx.Client, share: float) -> None:
+    while client.get("slides").json()[1]["progress"] < share:
+        time.sleep(0.5)
+
+
 def main() -> None:
     args = arguments(__doc__).parse_args()
     slides, out = args.work / "review-slides", args.work / "review-out"
@@ -120,14 +131,12 @@ def main() -> None:
         rows = {"One frame with no job, ms": time_frames()}
         first, second = (f"slides/{row['id']}" for row in client.get("slides").json())
         client.post(f"{second}/job")
-        while (client.get("slides").json()[1]["progress"] or 0) < 0.01:
-            time.sleep(0.5)
-        rows["The counting worker at first, MiB"] = measure_mib("Counter")
-        rows["The first view, ms"] = time_first_view(url)
+        wait_for_progress(client, 0.01)
+        rows |= time_first_view(url)
         rows |= measure_review(client, first) | {"One frame beside the job, ms": time_frames()}
-        while (client.get("slides").json()[1]["progress"] or 1) < 0.15:
-            time.sleep(2)
-        rows["The counting worker at 15%, MiB"] = measure_mib("Counter")
+        for share in 0.2, 0.4, 0.6:
+            wait_for_progress(client, share)
+            rows[f"The counting worker at {share:.0%}, MiB"] = measure_mib("Counter")
         client.delete(f"{second}/job")
     print_table(["Measure", "Value"], ([name, round(value)] for name, value in rows.items()))
 

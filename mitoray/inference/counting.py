@@ -63,6 +63,11 @@ class Basis:
         rest = json.dumps([thumbnail.bounds_um.tolist(), *others])
         return safetensors.numpy.save(pictures | {"rest": np.frombuffer(rest.encode(), np.uint8)})
 
+    @staticmethod
+    def unpack_picture(content: bytes) -> np.ndarray:
+        picture = safetensors.numpy.load(content)["picture"]
+        return np.asarray(cv2.imdecode(picture, cv2.IMREAD_UNCHANGED))
+
     @classmethod
     def unpack(cls, content: bytes) -> "Basis":
         arrays = safetensors.numpy.load(content)

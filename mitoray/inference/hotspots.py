@@ -45,9 +45,11 @@ class _Sums:
     def _interpolate(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         column = np.minimum(x.astype(int), self.size[0] - 1)
         row = np.minimum(y.astype(int), self.size[1] - 1)
+        values, stride = self.table.ravel(), self.size[0] + 1
+        first, share = row * stride + column, x - column
         upper, lower = (
-            self.table[own, column] * (column + 1 - x) + self.table[own, column + 1] * (x - column)
-            for own in (row, row + 1)
+            values.take(at) * (1 - share) + values.take(at + 1) * share
+            for at in (first, first + stride)
         )
         return np.asarray(upper * (row + 1 - y) + lower * (y - row))
 
@@ -143,7 +145,11 @@ def _count_inside(points: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np
 
 
 def is_inside(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.asarray(((points >= low) & (points <= high)).all(axis=-1))
+    across, down = (
+        (points[..., axis] >= low[..., axis]) & (points[..., axis] <= high[..., axis])
+        for axis in (0, 1)
+    )
+    return np.asarray(across & down)
 
 
 def _trace(thumbnail: Thumbnail, corners_um: np.ndarray, points_um: np.ndarray) -> list[np.ndarray]:

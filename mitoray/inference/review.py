@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from mitoray.errors import ConflictError, UsageError
 from mitoray.geometry import as_points, distances
 from mitoray.inference.counting import DOUBTFUL, Basis, describe_hotspot
 from mitoray.inference.grading import mitotic_score
-from mitoray.inference.hotspots import Windows, is_inside
+from mitoray.inference.hotspots import Window, Windows, is_inside
 from mitoray.inference.results import Detections, Hotspot, Point
 from mitoray.io.placing import NEAREST_CELLS_UM
 from mitoray.io.regions import rasterise
@@ -177,7 +177,7 @@ class Review:
 
     def _list_decided(self) -> list[Decided]:
         decisions = self.log.list_decisions()
-        return [Decided(**dict(own), cell=self._find_cell(own.x, own.y)) for own in decisions]
+        return [Decided(**vars(own), cell=self._find_cell(own.x, own.y)) for own in decisions]
 
     def _find_undecided(self, decisions: list[Decided]) -> np.ndarray:
         """Tells which candidates are open. In a complete area, what nobody accepted is none."""
@@ -234,10 +234,10 @@ class Review:
             hotspot = describe_hotspot(window, mpp, self.basis.window_mm2)
             is_deciding = is_open & is_inside(self.points_px * mpp, *window.box_um)
             if not self.basis.doubts:
+                score = mitotic_score(window.count, self.basis.window_mm2)
                 most = window.count + int(np.sum(is_deciding & ~self._is_counted))
-                counts = window.count, scope.windows.count_fullest(sure_um), most
-                score, lowest, highest = (mitotic_score(n, self.basis.window_mm2) for n in counts)
-                score_range = min(lowest, score), highest
+                lowest = self._find_lowest_score(sure_um, scope.windows, window)
+                score_range = min(lowest, score), mitotic_score(most, self.basis.window_mm2)
         else:
             notes.append(f"There is no score: it needs {self.basis.window_mm2:g} mm² of tissue.")
         is_reviewed = bool(decisions or self.log.list_areas())
@@ -260,6 +260,14 @@ class Review:
             deciding=is_deciding.sum(),
             notes=notes,
         )
+
+    def _find_lowest_score(self, sure_um: np.ndarray, windows: Windows, hotspot: Window) -> int:
+        """Returns the score of the accepted cells alone. Their own hotspot is sought if need be."""
+        score = partial(mitotic_score, window_mm2=self.basis.window_mm2)
+        held = int(is_inside(sure_um, *hotspot.box_um).sum())
+        if score(held) == score(min(len(sure_um), hotspot.count)):
+            return score(held)
+        return score(windows.count_fullest(sure_um))
 
     def _rank(self, is_open: np.ndarray, is_deciding: np.ndarray) -> np.ndarray:
         """Orders open candidates: the hotspot's first, and the doubtful before the sure."""

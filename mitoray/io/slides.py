@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import openslide
+from openslide_bin import libopenslide1
 
 from mitoray.io.images import Box, Level, Pyramid, blend_onto_glass, make_resolution
 from mitoray.storage import is_remote
@@ -22,8 +23,11 @@ def open_slide(path: Path) -> openslide.OpenSlide:
 @lru_cache(4096)
 def _crashes(path: Path, version: int) -> bool:
     """Tells whether a file crashes OpenSlide, as some damaged headers do, by trying it apart."""
-    trial = "import openslide, sys; openslide.OpenSlide(sys.argv[1])"
-    ended = subprocess.run([sys.executable, "-P", "-c", trial, path], capture_output=True)
+    # The bare library starts ten times as fast as its Python package.
+    trial = "import ctypes, os, sys\n"
+    trial += "ctypes.CDLL(sys.argv[1]).openslide_open(os.fsencode(sys.argv[2]))"
+    command = [sys.executable, "-I", "-S", "-c", trial, libopenslide1._name, str(path)]
+    ended = subprocess.run(command, capture_output=True)
     return ended.returncode not in (0, 1, -2)  # -2 is Ctrl-C
 
 

@@ -5,9 +5,11 @@ import os
 import threading
 from collections import OrderedDict
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from mitoray.errors import ConflictError, MitorayError
@@ -60,7 +62,14 @@ class Desk:
         self.library, self.jobs, self.uploads = library, jobs, Uploads(library.uploads)
         self._reviews: OrderedDict[str, tuple[object, Review]] = OrderedDict()
         self._result_files: dict[str, Path] = {}
-        self._opening = threading.Lock()
+        self._picture: tuple[object, np.ndarray | None] = None, None
+        self._opening, self._decoding = threading.Lock(), threading.Lock()
+        for reader in (
+            "mitoray.io.slides",
+            "mitoray.io.tiff",
+            "imagecodecs",
+        ):  # before the first view
+            import_module(reader)
 
     def list_rows(self) -> list[SlideRow]:
         receipts = Receipts(self.library.out)
@@ -130,6 +139,18 @@ class Desk:
             while len(self._reviews) > OPEN_SLIDES:
                 self._reviews.popitem(last=False)
             return review
+
+    def find_picture(self, slide: Slide) -> np.ndarray | None:
+        """Returns the small picture of a counted slide, without the wait for its review."""
+        with self._decoding:
+            version, picture = self._picture
+            if version != slide.version:
+                receipts = Receipts(self.library.out)
+                receipt = _find_receipt(slide, receipts)
+                if not (packed := receipt and receipts.read_basis(receipt)):
+                    return None
+                self._picture = _, picture = slide.version, Basis.unpack_picture(packed)
+            return picture
 
     def _tell_version(self, slide: Slide) -> object:
         """Returns something that changes with the slide, and with its stored result."""

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
+import psutil
 import ray
 from pydantic import BaseModel
 from ray.exceptions import RayError
@@ -47,8 +49,10 @@ class Counter:
         self.share = 0.0
 
     def count(self, task: Task) -> Findings | MitorayError:
-        if hasattr(os, "nice"):  # of this thread, and of those that it starts
-            os.nice(19)
+        if sys.platform == "linux":  # of this thread, and of those that it starts
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        else:
+            psutil.Process().nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
         self.share = 0.0
         return self.search(task, self._watch)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from mitoray.errors import ConflictError
 from mitoray.evaluation.case_report import SIDE_UM, render_case_report
 from mitoray.inference.results import Detections, Exclusion
 from mitoray.inference.review import Candidate, Tally
@@ -118,11 +117,8 @@ def build_slide_routes(find_desk: Callable[[], Desk]) -> APIRouter:
         row: Annotated[int, Path(ge=0)],
     ) -> Response:
         """A tile of the slide, once it has been halved so many times."""
-        opened, stand_in = open_slide(own.version), None
-        if opened.is_shallow and not opened.pyramid.scanned_px:
-            with suppress(ConflictError):
-                stand_in = find_desk().open_review(own).basis.thumbnail.picture
-        return _as_jpeg(opened.cut_tile(halvings, column, row, stand_in))
+        find_picture = partial(find_desk().find_picture, own)
+        return _as_jpeg(open_slide(own.version).cut_tile(halvings, column, row, find_picture))
 
     @routes.get("/slides/{slide}/patch", **JPEG)
     def patch(

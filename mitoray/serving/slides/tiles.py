@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +13,8 @@ import cv2
 import numpy as np
 
 from mitoray.errors import NotFoundError
-from mitoray.io.images import LEVEL_SLACK, Box, Level, Raster, wrap_pixels
+from mitoray.inference.scanning import THUMBNAIL_PX
+from mitoray.io.images import BLANK, LEVEL_SLACK, Box, Level, Raster, wrap_pixels
 from mitoray.io.pyramids import read_resized
 from mitoray.io.reading import open_raster
 
@@ -22,6 +25,12 @@ MOST_READ_PX, BLOCK_PX = 8192, 2048
 OPEN_SLIDES = 4
 ANY_MPP = 0.25
 """Tiles are in pixels, so a slide shows before its resolution is known."""
+
+PictureFinder = Callable[[], np.ndarray | None]
+"""Gives the small picture of a slide that its count has left."""
+
+_decoding = threading.Semaphore(2)
+"""More threads would only take turns at Python's lock, and slow down every other request."""
 
 
 class OpenSlide:
@@ -40,8 +49,8 @@ class OpenSlide:
         """Whether it lacks the reduced levels from which a view of all of it could be made."""
         return max(self.pyramid.levels[-1].size_px) > MOST_READ_PX
 
-    def cut_tile(self, halvings: int, column: int, row: int, stand_in: np.ndarray | None) -> bytes:
-        """Returns a tile as JPEG. `stand_in` is a small picture of the slide, if it is shallow."""
+    def cut_tile(self, halvings: int, column: int, row: int, find_picture: PictureFinder) -> bytes:
+        """Returns a tile as JPEG. A slow one comes from the slide's picture, if it has one."""
         levels = self.pyramid.levels
         width, height = (math.ceil(side / 2**halvings) for side in levels[0].size_px)
         left, top = column * TILE_PX, row * TILE_PX
@@ -49,10 +58,16 @@ class OpenSlide:
             raise NotFoundError("That tile lies outside the slide.")
         box = left, top, min(width, left + TILE_PX), min(height, top + TILE_PX)
         level = [own for own in levels if own.size_px[0] * LEVEL_SLACK >= width - 1][-1]
-        if max(box[2] - left, box[3] - top) * level.size_px[0] / width > MOST_READ_PX:
-            blank = np.full((1, 1, 3), 235, np.uint8)
-            level = wrap_pixels(blank if stand_in is None else stand_in).levels[0]
-        return encode_jpeg(_read_in_blocks(level, (width, height), box))
+        shrink = level.size_px[0] / width
+        is_too_large = min(TILE_PX, max(width, height)) * shrink > MOST_READ_PX
+        if is_too_large or (shrink > 2 and max(width, height) <= THUMBNAIL_PX):
+            picture = None if self.pyramid.scanned_px else find_picture()
+            if picture is not None and (is_too_large or picture.shape[1] >= width):
+                level = wrap_pixels(picture).levels[0]
+            elif is_too_large:
+                level = wrap_pixels(np.full((1, 1, 3), BLANK, np.uint8)).levels[0]
+        with _decoding:
+            return encode_jpeg(_read_in_blocks(level, (width, height), box))
 
 
 def _read_in_blocks(level: Level, size_px: tuple[int, int], box: Box) -> np.ndarray:
