@@ -4,15 +4,18 @@ import shutil
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from harness import Row, arguments, atypical_patches, fresh, midesec, print_table, remembered
 
 import mitoray
 
 
-def measure(training: list[Path], test: Path, run: Path, seed: int, minutes: float | None) -> Row:
+def measure(
+    training: list[Path], test: Path, run: Path, minutes: float | None, **given: Any
+) -> Row:
     """Trains without a search, and then with one. The test set is scored, and chooses nothing."""
-    options = {"test": test, "seed": seed}
+    options = {"test": test} | given
     untuned = mitoray.train(training, out=run, searcher="none", **options)
     searched = shutil.copytree(run, fresh(run.with_name(f"{run.name}-searched")))
     tuned = mitoray.train(training, out=searched, minutes=minutes, **options)
@@ -37,6 +40,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=30, help="of each search on patches")
     parser.add_argument("--only", choices=("patches", "midesec"))
+    parser.add_argument("--from", dest="base", choices=("none",), help="start from ImageNet")
     args = parser.parse_args()
     own_lab, own_lab_test = midesec(args.data, args.work)
     tasks = {
@@ -48,8 +52,8 @@ def main() -> None:
         training, test, minutes, measure_name = tasks[name]
         seeds = []
         for seed in range(args.seeds):
-            run = args.work / f"{name}-{seed}"
-            job = partial(measure, training, test, run, seed, minutes)
+            run = args.work / "-".join(filter(None, (name, args.base, str(seed))))
+            job = partial(measure, training, test, run, minutes, seed=seed, base=args.base)
             seeds.append(remembered(args.work / f"gain-{run.name}.json", job))
         rows.append(summarise(f"{name}, {measure_name}", measure_name, seeds))
     print_table(["Data", "Trials", "Gain in the folds", "Untuned", "Tuned", "Gain"], rows)

@@ -1,6 +1,7 @@
 """A slide's count, hotspot and score, as they follow from a model's marks and a person's."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -90,17 +91,20 @@ class _Scope:
         return np.asarray(shapely.intersects_xy(self.shape, *points_px.T))
 
 
+def _list_candidates(result: Detections, basis: Basis) -> Iterator[Candidate]:
+    for found in result.detections:
+        place = {"x": found.x, "y": found.y, "probability": found.probability}
+        yield Candidate(**place, is_counted=True, is_atypical=found.is_atypical)
+    for x, y, probability in () if result.reviewed else basis.doubtful:
+        yield Candidate(x=x, y=y, probability=probability, is_counted=False)
+
+
 class Review:
     """A slide's result with its log. The result itself is never changed."""
 
     def __init__(self, result: Detections, basis: Basis, log: ReviewLog, source: Source) -> None:
         self.result, self.basis, self.log, self.source = result, basis, log, source
-        self.cells = [
-            Candidate(
-                x=d.x, y=d.y, probability=d.probability, is_counted=True, is_atypical=d.is_atypical
-            )
-            for d in result.detections
-        ] + [Candidate(x=x, y=y, probability=p, is_counted=False) for x, y, p in basis.doubtful]
+        self.cells = list(_list_candidates(result, basis))
         self.points_px = as_points([(cell.x, cell.y) for cell in self.cells])
         self._probabilities = np.array([cell.probability for cell in self.cells])
         self._is_counted = np.array([cell.is_counted for cell in self.cells], bool)
@@ -139,17 +143,15 @@ class Review:
     def outline(self, reviewer: str, kind: AreaKind, outlines: list[Ring]) -> None:
         """Records an area. It cannot be complete while it holds an undecided detection."""
         shape = Area(number=0, reviewer=reviewer, kind=kind, outlines=outlines).shape
-        if not (
-            shape & shapely.box(*(self.basis.thumbnail.bounds_um / self.result.mpp).ravel())
-        ).area:
+        slide = shapely.box(*self.basis.thumbnail.bounds_um.ravel() / self.result.mpp)
+        if not (shape & slide).area:
             raise UsageError("That outline covers no part of the slide. Draw it around tissue.")
         with self.log.hold():
             is_open = self._is_counted & self._find_undecided(self._list_decided())
-            if kind == "complete" and (
-                count := shapely.intersects_xy(shape, *self.points_px[is_open].T).sum()
-            ):
+            undecided = shapely.intersects_xy(shape, *self.points_px[is_open].T).sum()
+            if kind == "complete" and undecided:
                 raise ConflictError(
-                    f"That area has {count} of the model's marks undecided. Decide those first."
+                    f"That area has {undecided} of the model's marks undecided. Decide those first."
                 )
             self._append(Area, reviewer, kind=kind, outlines=outlines)
 
@@ -188,18 +190,15 @@ class Review:
     def _measure_scope(self, shape: Any) -> _Scope:
         thumbnail, tissue_mm2 = self.basis.thumbnail, self.result.tissue_mm2
         if not shape.is_empty:
-            origin_px, cell_px = thumbnail.bounds_um[0], thumbnail.pixel_um
-            within = shapely.transform(shape, lambda points: points * self.result.mpp)
-            tissue = thumbnail.tissue * rasterise(
-                within, origin_px, cell_px, thumbnail.tissue.shape
-            )
+            shape_um = shapely.transform(shape, lambda points: points * self.result.mpp)
+            grid = thumbnail.bounds_um[0], thumbnail.pixel_um, thumbnail.tissue.shape
+            tissue = thumbnail.tissue * rasterise(shape_um, *grid)
             tissue_mm2 *= float(tissue.sum() / max(thumbnail.tissue.sum(), 1e-9))
             thumbnail = replace(thumbnail, tissue=tissue)
         shapely.prepare(shape)
-        has_room = tissue_mm2 >= self.basis.window_mm2
-        return _Scope(
-            shape, tissue_mm2, Windows(thumbnail, self.basis.window_mm2) if has_room else None
-        )
+        window_mm2 = self.basis.window_mm2
+        windows = Windows(thumbnail, window_mm2) if tissue_mm2 >= window_mm2 else None
+        return _Scope(shape, tissue_mm2, windows)
 
     def tally(self) -> Tally:
         with self._lock:
@@ -240,17 +239,17 @@ class Review:
                 score_range = min(lowest, score), mitotic_score(most, self.basis.window_mm2)
         else:
             notes.append(f"There is no score: it needs {self.basis.window_mm2:g} mm² of tissue.")
-        is_reviewed = bool(decisions or self.log.list_areas())
-        if not is_reviewed:  # the model's own score allows for its errors
+        if not (decisions or self.log.list_areas()):  # the model's own score allows for its errors
             score, score_range = self.result.mitotic_score, self.result.score_range
+        is_checked = bool(decisions or self.log.list_areas("complete"))
+        atypical = np.sum(is_atypical & is_within) + np.sum(self._is_atypical & is_standing)
         return Tally(
             count=len(counted_um),
             mitotic_score=score,
             score_range=score_range,
-            confirmed=is_reviewed and score_range is not None and len(set(score_range)) == 1,
+            confirmed=is_checked and score_range is not None and len(set(score_range)) == 1,
             revision=revision,
-            atypical_count=np.sum(is_atypical & is_within)
-            + np.sum(self._is_atypical & is_standing),
+            atypical_count=atypical,
             undecided_count=is_standing.sum(),
             tissue_mm2=round(scope.tissue_mm2, 5),
             hotspot=hotspot,

@@ -92,7 +92,10 @@ def test_decisions_made_at_once_are_all_kept_also_after_a_torn_line(review, tmp_
 def test_the_count_keeps_to_the_tumour(review):
     review.outline("Ann", "tumour", LEFT)
     assert (review.tally().count, review.tally().tissue_mm2) == (9, pytest.approx(3, 0.02))
+    review.outline("Ann", "tumour", [[(1500, 0), (3000, 0), (3000, 2000), (1500, 2000)]])
     review.withdraw("Bob", area=1)
+    assert figures(review) == (1, 1, 1, (1, 1), False)
+    review.withdraw("Ann")
     review.outline("Ann", "tumour", [[(0, 0), (500, 0), (0, 500)]])
     assert review.tally().mitotic_score is None and "2 mm²" in review.tally().notes[-1]
     with pytest.raises(MitorayError, match="covers no part"):

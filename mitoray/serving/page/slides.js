@@ -30,7 +30,7 @@ async function refreshSlides() {
   const before = slides.shown, row = slides.rows.find(({ id }) => id === before?.id);
   if (!row) return;
   const hasEnded = isInHand(before) && !isInHand(row);
-  if (hasEnded || row.model !== before.model) return openSlide(row.id);
+  if (hasEnded || row.result !== before.result) return openSlide(row.id);
   showJob(Object.assign(before, row));
   if (review.tally && row.standing?.revision > review.tally.revision) await refreshReview();
 }

@@ -7,14 +7,13 @@ from collections import OrderedDict
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
 
 from mitoray.errors import ConflictError, MitorayError
 from mitoray.inference.counting import Basis
-from mitoray.inference.pipeline import settle_mpp
 from mitoray.inference.results_folder import Receipt, Receipts
 from mitoray.inference.review import Review, Standing
 from mitoray.io.images import Box, resolve_mpp
@@ -26,6 +25,9 @@ from mitoray.serving.slides.tiles import OPEN_SLIDES, TILE_PX, open_slide
 from mitoray.serving.slides.uploads import Uploads
 from mitoray.storage import read_if_present, write_atomically
 
+READERS = "mitoray.io.slides", "mitoray.io.tiff", "imagecodecs"
+"""Imported at the start, so that the first view does not wait for them."""
+
 State = Literal[
     "new", "queued", "counting", "cancelled", "failed", "counted", "in review", "confirmed"
 ]
@@ -34,7 +36,8 @@ State = Literal[
 class SlideRow(BaseModel, frozen=True):
     """A slide's state and, once it has a result, its figures with any review's.
 
-    `needs_mpp` says that its count failed for want of the right resolution.
+    `needs_mpp` says that its count failed for want of the right resolution. `result` changes
+    whenever the slide is counted in another way.
     """
 
     id: str
@@ -44,6 +47,7 @@ class SlideRow(BaseModel, frozen=True):
     error: str | None = None
     needs_mpp: bool = False
     model: str | None = None
+    result: str | None = None
     standing: Standing | None = None
 
 
@@ -64,54 +68,41 @@ class Desk:
         self._result_files: dict[str, Path] = {}
         self._picture: tuple[object, np.ndarray | None] = None, None
         self._opening, self._decoding = threading.Lock(), threading.Lock()
-        for reader in (
-            "mitoray.io.slides",
-            "mitoray.io.tiff",
-            "imagecodecs",
-        ):  # before the first view
+        for reader in READERS:
             import_module(reader)
 
     def list_rows(self) -> list[SlideRow]:
-        receipts = Receipts(self.library.out)
-        logs = {path.stem.rpartition("-")[2]: path for path in list_logs(self.library.out)}
+        receipts, logs = Receipts(self.library.out), self._index_logs()
         return [self._describe(slide, receipts, logs) for slide in self.library.list_slides()]
 
     def describe(self, slide: Slide) -> SlideDetails:
-        logs = {path.stem.rpartition("-")[2]: path for path in list_logs(self.library.out)}
         receipts, opened = Receipts(self.library.out), open_slide(slide.version)
-        row, receipt = self._describe(slide, receipts, logs), _find_receipt(slide, receipts)
-        mpp = receipt.row["mpp"] if receipt else None
+        row = self._describe(slide, receipts, self._index_logs())
+        mpp = receipt.row["mpp"] if (receipt := _find_receipt(slide, receipts)) else None
         with suppress(MitorayError):  # its count will say what is amiss
-            mpp = mpp or resolve_mpp(
-                settle_mpp(slide.path, None), opened.pyramid.stated, slide.name
-            )
+            mpp = mpp or resolve_mpp(slide.settle_mpp(None), opened.pyramid.stated, slide.name)
         raster = opened.at(mpp or 1)
         sizes = {"size": raster.size_px, "bounds": raster.bounds_px, "tile_px": TILE_PX}
         return SlideDetails(**dict(row), **sizes, mpp=mpp, shallow=opened.is_shallow)
 
-    def _describe(self, slide: Slide, receipts: Receipts, logs: dict[str, Path]) -> SlideRow:
-        row = SlideRow(id=slide.id, name=slide.name, state="new")
+    def _index_logs(self) -> dict[str | None, Path]:
+        """Returns each review's log by its slide's fingerprint."""
+        return {path.stem.rpartition("-")[2]: path for path in list_logs(self.library.out)}
+
+    def _describe(self, slide: Slide, receipts: Receipts, logs: dict[str | None, Path]) -> SlideRow:
+        row: dict[str, Any] = {"id": slide.id, "name": slide.name, "state": "new"}
         try:
             if receipt := _find_receipt(slide, receipts):
-                standing = self._find_standing(slide, receipt, logs.get(receipt.fingerprint or ""))
-                state = (
-                    "confirmed"
-                    if standing.confirmed
-                    else "in review"
-                    if standing.revision
-                    else "counted"
-                )
-                row = row.model_copy(
-                    update={"state": state, "standing": standing, "model": receipt.row["model"]}
-                )
+                standing = self._find_standing(slide, receipt, logs.get(receipt.fingerprint))
+                row |= {"standing": standing, "model": receipt.row["model"], "result": receipt.key}
+                row["state"] = "in review" if standing.revision else "counted"
+                row["state"] = "confirmed" if standing.confirmed else row["state"]
         except (MitorayError, OSError) as error:
-            return row.model_copy(update={"state": "failed", "error": word_for_http(error)})
+            return SlideRow(**row | {"state": "failed", "error": word_for_http(error)})
         job = self.jobs.jobs.get(slide.id)
-        if job is None or (job.state == "cancelled" and row.standing):
-            return row
-        return row.model_copy(
-            update=job.model_dump(include={"state", "progress", "error", "needs_mpp"})
-        )
+        if job and not (job.state == "cancelled" and receipt):
+            row |= job.model_dump(include={"state", "progress", "error", "needs_mpp"})
+        return SlideRow(**row)
 
     def _find_standing(self, slide: Slide, receipt: Receipt, log: Path | None) -> Standing:
         """Returns a slide's figures. A review's are kept in a file, so that a list stays quick."""

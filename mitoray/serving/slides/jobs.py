@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 
 from mitoray.errors import MitorayError, ResolutionError
 from mitoray.inference.bundle import Bundle
-from mitoray.inference.pipeline import Pipeline, settle_mpp
+from mitoray.inference.pipeline import Pipeline
 from mitoray.inference.results import Findings
 from mitoray.inference.results_folder import Results
 from mitoray.inference.searching import Search, Task, blame_for_deaths
@@ -169,10 +169,7 @@ class Jobs:
 
         def prepare() -> tuple[Task, Results, Any, str]:
             slide = self.library.find(job.slide)
-            task, results = (
-                Task(slide.path, settle_mpp(slide.path, job.mpp)),
-                Results(self.library.out),
-            )
+            task, results = Task(slide.path, slide.settle_mpp(job.mpp)), Results(self.library.out)
             key = Search(served.pipeline).compute_key(task, slide.fingerprint)
             return task, results, results.receipts.find(slide.path, slide.fingerprint), key
 

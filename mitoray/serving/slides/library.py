@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from mitoray.errors import MitorayError, NotFoundError, UsageError
+from mitoray.inference.pipeline import settle_mpp
 from mitoray.io.file_kinds import IMAGE_SUFFIXES
 from mitoray.io.folders import find_files, list_groups, sort_images
 from mitoray.io.scans import is_named_as_label
@@ -23,6 +24,7 @@ class Slide:
     name: str
     file: Path
     root: Path
+    is_upload: bool
 
     @property
     def path(self) -> Path:
@@ -43,6 +45,10 @@ class Slide:
     @property
     def fingerprint(self) -> str:
         return _fingerprint(self.version)
+
+    def settle_mpp(self, given: float | None) -> float | None:
+        """Returns the resolution that `detect` would take. No dataset.yaml describes an upload."""
+        return given if self.is_upload else settle_mpp(self.path, given)
 
     @property
     def case(self) -> str:
@@ -92,7 +98,9 @@ class Library:
             if not (path.suffix.lower() in IMAGE_SUFFIXES and is_named_as_label(path.stem)):
                 below = path.relative_to(root).as_posix()
                 name = (prefix + below).encode(errors="replace").decode()
-                slides.append(Slide(compute_key(prefix, below), name, path, root))
+                slides.append(
+                    Slide(compute_key(prefix, below), name, path, root, root == self.uploads)
+                )
         return slides
 
 
