@@ -80,7 +80,8 @@ def run(tmp_path_factory, fields, unseen):
 
 @pytest.fixture
 def own_run(run, tmp_path):
-    return shutil.copytree(run, tmp_path / "run")
+    others = shutil.ignore_patterns("evaluations")  # which earlier tests made
+    return shutil.copytree(run, tmp_path / "run", ignore=others)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import mitoray
 
 ROOT = Path(__file__).parents[1]
 IMPORT_EVERYTHING = """
-import importlib, logging, os, pathlib, re, signal, sys, warnings
+import importlib.util, logging, os, pathlib, re, signal, sys, warnings
 import PIL.Image, mitoray
 
 def describe():
@@ -21,6 +21,8 @@ def describe():
     return PIL.Image.MAX_IMAGE_PIXELS, warnings.filters[:], dict(os.environ), named, signals
 
 files = [path for path in pathlib.Path("mitoray").rglob("*.py") if path.stem != "__main__"]
+if not importlib.util.find_spec("pylibCZIrw"):  # an extra
+    files.remove(pathlib.Path("mitoray/io/czi.py"))
 for path in files:  # what other libraries do as they are imported is not ours to answer for
     for statement in re.findall(r"(?m)^(?:import|from) (?!mitoray)[^(\\n]+$", path.read_text()):
         exec(statement, {})

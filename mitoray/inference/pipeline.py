@@ -14,7 +14,7 @@ import numpy as np
 
 from mitoray.classifiers.kinds import Scorer, load_scorer
 from mitoray.device import choose_device
-from mitoray.errors import UsageError
+from mitoray.errors import MitorayError, UsageError
 from mitoray.inference import results
 from mitoray.inference.bundle import (
     NEVER_REJECTED,
@@ -99,12 +99,21 @@ class Pipeline:
 
     def open(self) -> "Pipeline":
         """Opens every network and classifier now, so that a damaged one shows."""
-        for name, network in self.manifest.networks:
-            if network:
-                self.extractor.open(name)
-        for extractor in self._head_extractors.values():
-            extractor.open("backbone")
-        self._scorers  # noqa: B018
+        try:
+            for name, network in self.manifest.networks:
+                if network:
+                    self.extractor.open(name)
+            for extractor in self._head_extractors.values():
+                extractor.open("backbone")
+            self._scorers  # noqa: B018
+        except MitorayError:
+            raise
+        except Exception as error:  # each engine has its own
+            cause = " ".join(str(error).split())
+            raise MitorayError(
+                f"{self.bundle.folder}: the model does not open on the {self.device} ({cause})."
+                " If its files are damaged, copy or train it again."
+            ) from error
         return self
 
     def scan(self, raster: Raster, roi: Any = None, watch: Watcher | None = None) -> Scan:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image as Pillow
 
 import mitoray
-from mitoray.inference import results_folder
+from mitoray.inference import results_folder, searching
 from mitoray.inference.exports import merge_table, render_table
 from mitoray.inference.pipeline import Pipeline
 from mitoray.storage import write_atomically
@@ -25,9 +25,8 @@ from tests.helpers import MITORAY, write_slide
 
 DIES_ON_A = """
 import os, signal
-from mitoray.inference.pipeline import Pipeline
-scan = Pipeline.scan
-Pipeline.scan = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[3] == "a.svs" else scan(*a)
+from mitoray.inference import searching
+searching.watch_in_terminal = lambda name: name == "a.svs" and os.kill(os.getpid(), signal.SIGKILL)
 from mitoray.cli.main import main
 main()
 """
@@ -152,8 +151,7 @@ def test_an_image_that_now_fails_loses_its_results_but_not_a_persons(project, ru
 
 
 def test_an_unforeseen_error_in_one_image_spares_the_rest(project, run, monkeypatch):
-    scan = Pipeline.scan
-    monkeypatch.setattr(Pipeline, "scan", lambda *a: 1 / 0 if a[3] == "a.png" else scan(*a))
+    monkeypatch.setattr(searching, "watch_in_terminal", lambda name: name == "a.png" and 1 / 0)
     batch = mitoray.detect(run, "images", out="out", mpp=0.26)
     assert "ZeroDivisionError" in batch.failures[Path("images/a.png")] and len(batch.results) == 2
 

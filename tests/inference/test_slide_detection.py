@@ -14,7 +14,7 @@ from mitoray import MitorayError
 from mitoray.geometry import nearest_distance
 from mitoray.inference.candidates import Segmenter
 from mitoray.inference.pipeline import Pipeline
-from mitoray.inference.scanning import Scanner
+from mitoray.inference.scanning import PROBE_UM, Scanner
 from mitoray.io.images import Level, Pyramid, Raster
 from mitoray.networks.config import SegmenterConfig
 from tests.helpers import (
@@ -99,11 +99,12 @@ def test_a_slide_gives_its_count_its_hotspot_and_every_file(run, tissue, slide, 
     assert (row["name"], row["count"], row["mitotic_score"]) == ("'=one", str(len(found)), "3")
 
 
-def test_glass_is_never_decoded_and_less_than_a_window_has_no_score(run, slide, monkeypatch):
+def test_glass_is_only_probed_and_less_than_a_window_has_no_score(run, slide, monkeypatch):
     asked, region = [], Raster.region
     monkeypatch.setattr(Raster, "region", lambda *a: asked.append(a[1:]) or region(*a))
     result = mitoray.load(run).detect(slide)
-    assert max(corners_um[0, 0] for corners_um, _ in asked) < 800
+    on_glass = [np.diff(corners_um, axis=0) for corners_um, _ in asked if corners_um[0, 0] > 800]
+    assert np.max(on_glass) == pytest.approx(PROBE_UM)
     assert (result.hotspot, result.mitotic_score) == (None, None) and result.density_per_mm2
 
 

@@ -75,7 +75,7 @@ def test_a_folders_resolution_never_silently_rescales_a_slide(tmp_path):
         0.5,
         0.25,
     ]
-    with pytest.raises(MitorayError, match=r"states 0.499 .* dataset.yaml says 0.25"):
+    with pytest.raises(MitorayError, match=r"states 0.499 .* say 0.25.* dataset.yaml"):
         mitoray.inspect(lay_out(tmp_path, {"a.csv": "x,y", "dataset.yaml": "mpp: 0.25"}))
 
 

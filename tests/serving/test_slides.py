@@ -165,7 +165,7 @@ def test_a_slide_is_reviewed_by_keyboard(client, large, page, tmp_path):
     def press(key):
         with page.expect_response(lambda answer: answer.request.method == "POST"):
             page.keyboard.press(key)
-        page.wait_for_function("!review.isSaving")
+        wait_for(lambda: page.evaluate("!review.isSaving"), 60)
 
     faults = []
     page.on("pageerror", faults.append)
