@@ -21,6 +21,7 @@ from tests.synthetic import draw_field
 pytestmark = pytest.mark.ray
 
 WAIT_MS = 60_000
+JOB_SECONDS = 1200  # a job takes only idle cores, which a test beside it may not leave
 SMALL = draw_field(np.random.default_rng(3), 512, 4)[0]
 
 
@@ -55,7 +56,7 @@ def count(client, name, **wish):
 
 
 def wait_for_end(client, name):
-    wait_for(lambda: find(client, name)["state"] not in ("queued", "counting"))
+    wait_for(lambda: find(client, name)["state"] not in ("queued", "counting"), JOB_SECONDS)
     return find(client, name)
 
 
@@ -64,7 +65,7 @@ def client(run, home):
     """A first service is stopped in the middle of the large slide, and this one finishes it."""
     with connect(run, home) as first:
         first.post(f"slides/{find(first, 'p1/large.svs')['id']}/job")
-        wait_for(lambda: find(first, "p1/large.svs")["progress"])
+        wait_for(lambda: find(first, "p1/large.svs")["progress"], JOB_SECONDS)
     assert not (home / "out/large.json").exists()
     with connect(run, home) as second:
         assert wait_for_end(second, "p1/large.svs")["state"] == "counted"
@@ -222,7 +223,7 @@ def test_a_phone_can_pinch_draw_and_upload(client, large, page, tmp_path):
     wait_for(lambda: phone.evaluate("map.getZoom()") > before + 1, 20)
     phone.set_input_files("#upload", write_slide(tmp_path / "phone.svs", SMALL[::-1]))
     expect(phone.locator("#slides .row", has_text="phone.svs")).to_contain_text(
-        "counted: no score", timeout=WAIT_MS
+        "counted: no score", timeout=1000 * JOB_SECONDS
     )
 
 
