@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 from PIL import Image as Pillow
 
+from mitoray.classifiers.kinds import TITLES
 from mitoray.inference.exports import write_csv
 
 
@@ -29,6 +30,7 @@ def _load_templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {"figure": _format_figure, "csv": encode_csv}
+    templates.globals["classifier_titles"] = TITLES
     return templates
 
 

@@ -40,6 +40,10 @@ class Job(BaseModel):
     error: str | None = None
     needs_mpp: bool = False
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.state in ("queued", "counting")
+
 
 class Counter:
     """The worker. It yields the processor to whatever else wants it, such as a single request."""
@@ -124,13 +128,13 @@ class Jobs:
     def ask(self, slide: Slide, mpp: float | None) -> None:
         """Queues a slide. A job that it has in hand goes on, unless the resolution differs."""
         job = self.jobs.get(slide.id)
-        if not (job and job.state in ("queued", "counting") and job.mpp == mpp):
+        if not (job and job.is_wanted and job.mpp == mpp):
             self.cancel(slide)
             self._save(Job(slide=slide.id, mpp=mpp, asked_at=time.time()))
             self._wanted.set()
 
     def cancel(self, slide: Slide) -> None:
-        if (job := self.jobs.get(slide.id)) and job.state in ("queued", "counting"):
+        if (job := self.jobs.get(slide.id)) and job.is_wanted:
             job.state = "cancelled"
             self._save(job)
 
