@@ -71,17 +71,21 @@ def unseen_patches(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory, fields, unseen):
-    """An untuned detector. Tests that change it use `own_run`."""
-    folder = tmp_path_factory.mktemp("run")
+def run_as_trained(tmp_path_factory, fields, unseen):
+    folder = tmp_path_factory.mktemp("run_as_trained")
     mitoray.train(fields, test=unseen, out=folder, set=QUICK)
     return folder
 
 
+@pytest.fixture(scope="session")
+def run(run_as_trained, tmp_path_factory):
+    """An untuned detector, which gathers evaluations. Tests that change it use `own_run`."""
+    return shutil.copytree(run_as_trained, tmp_path_factory.mktemp("run"), dirs_exist_ok=True)
+
+
 @pytest.fixture
-def own_run(run, tmp_path):
-    others = shutil.ignore_patterns("evaluations")  # which earlier tests made
-    return shutil.copytree(run, tmp_path / "run", ignore=others)
+def own_run(run_as_trained, tmp_path):
+    return shutil.copytree(run_as_trained, tmp_path / "run")
 
 
 @pytest.fixture(scope="session")
