@@ -128,6 +128,8 @@ def in_process(table: FeatureTable, out: Path, trials: int) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with Workers(None) as workers:
+        if sys.argv[1] == "mitoray":
+            workers.launch()  # as `tune` does
         selection = open_selection(Path(sys.argv[2]), workers)
         out, trials = Path(sys.argv[3]), int(sys.argv[4])
         if sys.argv[1] == "mitoray":

@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 from mitoray.cluster.connection import set_environment
-from mitoray.cluster.watchdog import end
+from mitoray.cluster.head import end
 from tests.helpers import free_port, wait_for
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]

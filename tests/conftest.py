@@ -29,7 +29,7 @@ def refuse_unmarked_ray(request, monkeypatch):
     """Keeps `make quick` free of Ray."""
     if not request.node.get_closest_marker("ray"):
         refuse = Mock(side_effect=AssertionError("mark this test with `ray`"))
-        monkeypatch.setattr("mitoray.cluster.workers.start_embedded_ray", refuse)
+        monkeypatch.setattr("mitoray.cluster.workers.launch_embedded_ray", refuse)
 
 
 @pytest.fixture

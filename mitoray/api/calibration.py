@@ -15,7 +15,7 @@ from mitoray.evaluation.methods import summarise_data
 from mitoray.evaluation.scores import (
     Scores,
     check_comparable,
-    count_seen,
+    find_seen,
 )
 from mitoray.inference.bundle import MANIFEST, Manifest, Refit, open_bundle, write_bundle
 from mitoray.inference.candidates import Cells
@@ -95,7 +95,7 @@ def calibrate(
     scored = dataset.with_samples(dataset.scored) if is_review else dataset
     check_comparable(scored, manifest.positive, detects=manifest.networks.segmenter is not None)
     samples, place = dataset.samples, dataset.samples[0].path.parent
-    if seen := count_seen(samples, manifest):
+    if seen := sum(find_seen(samples, manifest)):
         raise UsageError(
             f"{place}: the model has seen {seen} of these images, or their cases, so no gain could"
             " be measured. Give new cases; to add images, calibrate the first model on them all."

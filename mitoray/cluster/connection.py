@@ -9,14 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psutil
-
-from mitoray.cluster import watchdog
 from mitoray.device import cpu_count
+from mitoray.errors import MitorayError
 
 
 @contextmanager
@@ -57,7 +55,7 @@ def set_environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def is_embedded() -> bool:
-    """Tells whether this process belongs to a Ray that `start_embedded_ray` started."""
+    """Tells whether this process belongs to a Ray that `launch_embedded_ray` started."""
     return "MITORAY_EMBEDDED" in os.environ
 
 
@@ -75,6 +73,14 @@ def is_ray_running() -> bool:
 @contextmanager
 def start_embedded_ray(gpus: int = 0) -> Iterator[None]:
     """Runs Ray for the block, with this process's CPUs and so many GPUs."""
+    with launch_embedded_ray(gpus) as join:
+        join()
+        yield
+
+
+@contextmanager
+def launch_embedded_ray(gpus: int = 0) -> Iterator[Callable[[], None]]:
+    """Lets Ray start in the background. Gives the function that waits for it, and joins it."""
     private = {
         "MITORAY_EMBEDDED": str(Path.home()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback alone
@@ -91,65 +97,55 @@ def start_embedded_ray(gpus: int = 0) -> Iterator[None]:
             prefix="mitoray-", dir=short, ignore_cleanup_errors=True
         ) as home,
         set_environment(private),
-        _run_ray(Path(home), gpus),
+        _run_head(home, gpus) as read_address,
+        ExitStack() as connection,
     ):
-        yield
+        yield lambda: connection.enter_context(_join(read_address, home))
 
 
 @contextmanager
-def _run_ray(home: Path, gpus: int) -> Iterator[None]:
+def _run_head(home: str, gpus: int) -> Iterator[Callable[[], bytes]]:
+    """Runs the process that holds the daemons. Gives the function that waits for their address."""
+    # Without this file in its home, Ray's dashboard asks cloud metadata servers where it runs,
+    # even with usage statistics off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    daemons_home = {"HOME": home, "USERPROFILE": home, "PYTHONUSERBASE": site.getuserbase()}
+    program = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!r}\n"
+        "from mitoray.cluster.head import hold_daemons\n"
+        f"hold_daemons({home!r}, {cpu_count()}, {gpus})"
+    )
+    head = subprocess.Popen(
+        [sys.executable, "-c", program],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | daemons_home,
+        start_new_session=True,  # out of Ctrl-C's reach
+    )
+    assert head.stdout
+    try:
+        yield head.stdout.readline
+    finally:
+        with defer_signals():
+            head.communicate()
+
+
+@contextmanager
+def _join(read_address: Callable[[], bytes], home: str) -> Iterator[None]:
     import ray
 
     from mitoray.cluster.ray_internals import configure_driver
 
-    # Without this file in its home, Ray asks cloud metadata servers where it runs, even with
-    # usage statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    daemons_home = {
-        "HOME": str(home),
-        "USERPROFILE": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
-    others = set(psutil.Process().children())
-    daemons: set[psutil.Process] = set()
+    if not (address := read_address().decode().strip()):
+        raise MitorayError(
+            "Ray could not start on this machine, for the cause above. It needs room in /tmp and"
+            " in shared memory, and free ports on 127.0.0.1."
+        )
     with configure_driver(loopback=True):
         try:
-            with set_environment(daemons_home), defer_signals():
-                try:
-                    ray.init(
-                        address="local",
-                        num_cpus=cpu_count(),
-                        num_gpus=gpus,
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        _temp_dir=str(home),
-                    )
-                finally:
-                    daemons = set(psutil.Process().children()) - others
-            with _watch(home, daemons):
-                yield
-        finally:
             with defer_signals():
-                started = _with_descendants(daemons)
-                ray.shutdown()
-                watchdog.end(started)  # workers outlive the shutdown for as long as they compute
-
-
-@contextmanager
-def _watch(home: Path, daemons: set[psutil.Process]) -> Iterator[None]:
-    pids = [str(process.pid) for process in _with_descendants(daemons)]
-    command = [sys.executable, "-P", watchdog.__file__, str(home), *pids]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
-        try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, _temp_dir=home)
             yield
         finally:
-            guard.kill()
-
-
-def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
-    family = list(processes)
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            family += process.children(recursive=True)
-    return family
+            with defer_signals():
+                ray.shutdown()

@@ -1,11 +1,12 @@
 """Everything that mitoray takes from Ray's private modules. Check this file on each upgrade."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, worker
+from ray._private import node, parameter, ray_constants, state, worker
 from ray._raylet import AuthenticationTokenLoader
 from ray.core.generated.gcs_pb2 import ActorTableData
 
@@ -31,6 +32,41 @@ def configure_driver(loopback: bool) -> Iterator[None]:
     finally:
         ray_constants.ENABLE_RAY_CLUSTER, worker.print_to_stdstream = before
         forget_token()
+
+
+def start_daemons(folder: str, cpus: int, gpus: int) -> str:
+    """Starts a Ray of one node, and returns its address.
+
+    Unlike `ray.init`, it leaves out the dashboard and the monitors of the logs and the autoscaler,
+    which nothing uses here and which take half of the time.
+    """
+
+    class Head(node.Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Starts no dashboard."""
+
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    without = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+    settings = parameter.RayParams(num_cpus=cpus, num_gpus=gpus, temp_dir=folder, **without)
+    return str(Head(settings, head=True, shutdown_at_exit=False).gcs_address)
+
+
+@contextmanager
+def hasten_tune() -> Iterator[None]:
+    """Spares a Tuner two delays of its start.
+
+    It would import MLflow for usage statistics that are off. It would also give its workers a
+    setting for Lightning, and so could not take the processes that Ray has ready.
+    """
+    from ray.air._internal import usage
+    from ray.tune.execution import class_cache
+
+    before = usage.tag_callbacks, class_cache.DEFAULT_ENV_VARS
+    usage.tag_callbacks, class_cache.DEFAULT_ENV_VARS = lambda _: None, {}
+    try:
+        yield
+    finally:
+        usage.tag_callbacks, class_cache.DEFAULT_ENV_VARS = before
 
 
 def forget_token() -> None:

@@ -9,7 +9,7 @@ from operator import call
 from pathlib import Path
 from typing import Any
 
-from mitoray.cluster.connection import is_ray_running, start_embedded_ray
+from mitoray.cluster.connection import is_ray_running, launch_embedded_ray
 from mitoray.cluster.placement import GPU_SHARES, Capacity, Node, Placement, Resources
 from mitoray.device import (
     announce_device,
@@ -45,6 +45,7 @@ class Workers(ExitStack):
         self._wanted_device = device
         self._callers_ray = is_ray_running()
         self._connected = False
+        self._join_embedded: Callable[[], None] | None = None
 
     @cached_property
     def device(self) -> str:
@@ -88,16 +89,22 @@ class Workers(ExitStack):
         else:
             announce_device(self.device)
 
+    def launch(self) -> None:
+        """Lets a private Ray start beside this process's work, if there is no other to join."""
+        if not (self.address or self._callers_ray or self._join_embedded):
+            self._join_embedded = self.enter_context(launch_embedded_ray(gpu_count(self.device)))
+
     def connect(self) -> None:
         """Starts or joins Ray, if that is still to do."""
         if self._connected:
             return
+        self.launch()
         if self.address:
             from mitoray.cluster.nodes import join_cluster
 
             self.enter_context(join_cluster(self.address))
-        elif not self._callers_ray:
-            self.enter_context(start_embedded_ray(gpu_count(self.device)))
+        elif self._join_embedded:
+            self._join_embedded()
         self._connected = True
 
     def take_turn(self) -> None:

@@ -257,10 +257,11 @@ def check_comparable(data: Dataset, positive: Sequence[str], detects: bool) -> N
         )
 
 
-def count_seen(samples: Sequence[Sample], manifest: Manifest) -> int:
+def find_seen(samples: Sequence[Sample], manifest: Manifest) -> list[bool]:
+    """Tells of each sample whether the model has trained on it, or on its case."""
     seen = manifest.origin.list_seen()
     images, cases = set(seen["images"]), set(seen["cases"])
-    return sum(sample.digest in images or sample.case in cases for sample in samples)
+    return [sample.digest in images or sample.case in cases for sample in samples]
 
 
 def predict(pipeline: Pipeline, samples: Sequence[Sample]) -> Iterator[Prediction]:
@@ -297,7 +298,7 @@ def assess(predictions: Iterable[Prediction], manifest: Manifest) -> Assessment:
     values = summarise(outcomes, images, threshold)
     if alone and manifest.segmenter_threshold is not None:
         values |= _score_segmenter(alone, manifest.segmenter_threshold)
-    seen = count_seen(samples, manifest)
+    seen = sum(find_seen(samples, manifest))
     notes = list_notes(samples, images, seen)
     if manifest.origin.synthetic:
         notes.append("The model was trained on synthetic tissue. It says nothing of real tissue.")

@@ -16,11 +16,12 @@ from mitoray.evaluation.metrics import (
     match_outcome,
 )
 from mitoray.evaluation.objectives import Metric
+from mitoray.evaluation.scores import find_seen
 from mitoray.inference.bundle import NEVER_REJECTED, Bundle, open_bundle
 from mitoray.inference.head_models import find_model_of
 from mitoray.inference.pipeline import Pipeline
 from mitoray.numerics import logit, sigmoid
-from mitoray.training.ensembles import fit_calibration
+from mitoray.training.ensembles import FEWEST_TO_RANK, fit_calibration
 from mitoray.training.features import Extracted, FeatureCache
 from mitoray.training.stages import Context, Output, Stage
 
@@ -88,6 +89,18 @@ def hand_back(rival: Bundle, note: str) -> Output:
     """Returns the output that makes the run's model decide as its base does."""
     others = {"positive", "heads", "origin"}
     return Output(manifest=rival.manifest.model_dump(mode="json", exclude=others), notes=[note])
+
+
+def keep_unseen(outcomes: list[Outcome], rival: Bundle) -> list[Outcome]:
+    """Leaves out the images that the base model has trained on, and which so flatter it.
+
+    They stay if too few others are left to rank two models by.
+    """
+    is_seen = find_seen([outcome.sample for outcome in outcomes], rival.manifest)
+    unseen = [outcome for outcome, seen in zip(outcomes, is_seen, strict=True) if not seen]
+    positives = sum(outcome.positives for outcome in unseen)
+    others = sum(int(np.sum(~label_candidates(own.sample, own.points_um))) for own in unseen)
+    return unseen if min(positives, others) >= FEWEST_TO_RANK else outcomes
 
 
 def choose_fallback(

@@ -20,6 +20,9 @@ LINEAR_SHARES = (0.0, 0.25, 0.5, 0.75)
 LEAST_GAIN = 0.002
 """A few folds can agree on a smaller gain by chance."""
 
+FEWEST_TO_RANK = 20
+"""With fewer held-out cells of either class, the best model is merely the luckiest."""
+
 
 @dataclass(frozen=True)
 class ScoredMember:

@@ -13,7 +13,7 @@ from mitoray.storage import compute_key, is_remote, require_space, require_tempo
 from mitoray.training import history
 from mitoray.training.base import BaseStage
 from mitoray.training.config import NO_SEARCH, Config, Values
-from mitoray.training.features import FeatureCache, FeaturesStage, load_table
+from mitoray.training.features import NETWORK_STAGES, FeatureCache, FeaturesStage, load_table
 from mitoray.training.heads import HeadStage
 from mitoray.training.migration import migrate_folder
 from mitoray.training.network_stages import BackboneStage, SegmenterStage
@@ -151,6 +151,8 @@ def tune_run(
         workers.announce_device()
         with _work_in_turn(context):
             _run_stages(due, context)
+            if config.search.name != NO_SEARCH:
+                workers.launch()
             history.keep_current(run)
             if metric != record.search_metric:
                 record.metric, record.variants = metric, []
@@ -255,7 +257,10 @@ def _prepare_stages(
 
 
 def _run_stages(stages: Sequence[Stage], context: Context) -> None:
+    needs_ray = any(stage.needs_ray for stage in stages)
     for stage in stages:
+        if needs_ray and stage.name not in NETWORK_STAGES:  # whose training needs the memory
+            context.workers.launch()
         folder = context.folder(stage.name)
         stage.run(context.read_outputs(stage.inputs), context).write(folder)
         (folder / CHECKPOINT).unlink(missing_ok=True)

@@ -22,9 +22,16 @@ from mitoray.inference.pipeline import add_networks
 from mitoray.numerics import logit, sigmoid
 from mitoray.progress import log
 from mitoray.search.trials import UNTUNED, Trial
-from mitoray.training.base import choose_fallback, hand_back, open_rival, predict_cached
+from mitoray.training.base import (
+    choose_fallback,
+    hand_back,
+    keep_unseen,
+    open_rival,
+    predict_cached,
+)
 from mitoray.training.config import NO_SEARCH, Config
 from mitoray.training.ensembles import (
+    FEWEST_TO_RANK,
     LINEAR,
     Blend,
     ScoredMember,
@@ -39,9 +46,6 @@ from mitoray.training.trials import Journal, Objective, TrialResult, lies_in, ma
 
 IN_FLIGHT_SHARE = 0.25
 """A swarm learns from finished trials, so no more than this share of them run at once."""
-
-FEWEST_TO_RANK = 20
-"""With fewer held-out cells of either class, the best trial is merely the luckiest."""
 
 TRIALS_PER_AVERAGED = 4
 REFEREE_WEIGHT = 2.0
@@ -59,6 +63,10 @@ class SearchStage(Stage):
     def is_wanted(self) -> bool:
         return self.plan.training.has_truth
 
+    @property
+    def needs_ray(self) -> bool:
+        return self.config.search.name != NO_SEARCH and bool(self.plan.folds.groups)
+
     def describe(self) -> object:
         settings = self.config.model_dump(include={"seed", "classifier", "search"})
         del settings["search"]["callbacks"]
@@ -69,7 +77,7 @@ class SearchStage(Stage):
         context.record.journal = selection.table.key
         context.run.note_progress(context.record)
         search = self.config.search
-        if search.name != NO_SEARCH and self.plan.folds.groups and not search.stage_space:
+        if self.needs_ray and not search.stage_space:
             selection.run_trials(dict.fromkeys(self.config.classifier.kinds, search.trials - 1))
         else:
             selection.run_untuned()
@@ -232,7 +240,7 @@ class ModelSelection:
             return hand_back(rival, "No gain could be measured, so the base model stands.")
         scores = self._add_networks(blend)[1]
         slope, intercept, threshold = self._calibrate(scores)
-        own = self._match_held_out(sigmoid(slope * scores + intercept))
+        own = keep_unseen(self._match_held_out(sigmoid(slope * scores + intercept)), rival)
         theirs = predict_cached(self.context, rival, [outcome.sample for outcome in own])
         return choose_fallback(rival, theirs, own, threshold, self.metric)
 
@@ -349,8 +357,8 @@ class ModelSelection:
 
     def _run_on_ray(self, kind: Kind, count: int, until: float = math.inf) -> None:
         release_freed_memory()  # this process only waits, while the workers need it
-        placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
-        from mitoray.training.journalled import JournalledSearcher, Request  # once Ray has started
+        self.workers.launch()
+        from mitoray.training.journalled import JournalledSearcher, Request  # while Ray starts
         from mitoray.training.tuner import run_tuner
 
         context = self.context
@@ -367,6 +375,7 @@ class ModelSelection:
         searcher = JournalledSearcher(self.journal, request)
         searcher.listeners.append(context.pace.count_trial)
         objective = Objective(self.table, self.workers.device)
+        placement = self.workers.place(count, max(2, int(IN_FLIGHT_SHARE * count)))
         run_tuner(objective, searcher, placement, context.run.folder)
 
     def _cross_validate(self, kind: MemberKind, parameters: Parameters) -> TrialResult:

@@ -126,6 +126,11 @@ class Stage(ABC):
     def is_wanted(self) -> bool:
         return True
 
+    @property
+    def needs_ray(self) -> bool:
+        """Whether it needs Ray even on one machine."""
+        return False
+
     @abstractmethod
     def describe(self) -> object:
         """Returns the settings and the data that the output depends on, as JSON values."""

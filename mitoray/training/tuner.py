@@ -17,6 +17,7 @@ from ray.tune.schedulers import FIFOScheduler
 from mitoray.cluster.connection import defer_signals, set_environment
 from mitoray.cluster.placement import Placement
 from mitoray.cluster.pool import PATIENCE_S, report_waiting
+from mitoray.cluster.ray_internals import hasten_tune
 from mitoray.device import DeviceError, find_gpu_fault
 from mitoray.errors import MitorayError
 from mitoray.progress import show_progress
@@ -155,6 +156,7 @@ def run_tuner(
         set_environment(TUNE_ENVIRONMENT | syncing),
         show_progress(f"Tuning {kind} with {search.name}", total) as progress,
         _hide_incomplete_trials(),
+        hasten_tune(),
         defer_signals() as signals,
     ):
         searcher.listeners.append(progress.update)

@@ -16,7 +16,7 @@ import pytest
 import mitoray
 from mitoray import MitorayError
 from mitoray.api import detection
-from mitoray.cluster.watchdog import end
+from mitoray.cluster.head import end
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count
 from mitoray.training.run import Run

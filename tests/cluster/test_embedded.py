@@ -7,9 +7,11 @@ import psutil
 import pytest
 
 import mitoray
+from mitoray import MitorayError
 from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.placement import Placement
 from mitoray.device import cpu_count
+from mitoray.training.features import FeaturesStage
 from tests.helpers import MITORAY, as_in_a_terminal, running, socket_hosts, wait_for
 
 pytestmark = pytest.mark.ray
@@ -26,8 +28,9 @@ def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
         assert ray.get(settled.remote()) == (Path.home(), 1)
         started = set(psutil.Process().children(recursive=True)) - others
         assert socket_hosts(started) == {"127.0.0.1"}
-        # This process holds the code that probes cloud metadata unless it finds the file.
-        (head,) = (p for p in started if "--modules-to-load=UsageStatsHead" in p.cmdline())
+        # The dashboard holds the code that probes cloud metadata, unless it finds the file.
+        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in started)
+        (head,) = (process for process in started if process.name() == "gcs_server")
         assert head.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
         home = Path(head.environ()["HOME"])
         assert (home / "ray_bootstrap_config.yaml").read_text() == "{}"
@@ -35,6 +38,24 @@ def test_ray_stays_on_loopback_asks_no_cloud_and_leaves_nothing():
     assert not running(started)
     assert not home.exists()
     assert "RAY_AUTH_TOKEN" not in os.environ
+
+
+def test_ray_starts_behind_the_features_and_ends_if_they_fail(own_run, monkeypatch):
+    others, started = set(psutil.Process().children(recursive=True)), []
+
+    def find_raylet():
+        started[:] = set(psutil.Process().children(recursive=True)) - others
+        return any(process.name() == "raylet" for process in running(started))
+
+    def fail(*_):
+        wait_for(find_raylet, 60)
+        raise MitorayError("No features.")
+
+    monkeypatch.setattr(FeaturesStage, "run", fail)
+    changes = {"searcher": "ahba", "set": {"classifier.copies": 2}}
+    with pytest.raises(MitorayError, match="No features"):
+        mitoray.train(config=own_run / "config.yaml", out=own_run, **changes)
+    assert not running(started)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -10,11 +10,11 @@ import pytest
 import mitoray
 from mitoray import MitorayError
 from mitoray.data.discovery import read_folders
-from mitoray.evaluation.metrics import Outcome, Ranking
+from mitoray.evaluation.metrics import Outcome, Ranking, match_outcome
 from mitoray.evaluation.objectives import Metric
 from mitoray.inference.bundle import open_bundle, write_bundle
 from mitoray.training import network_stages
-from mitoray.training.base import measure_gain
+from mitoray.training.base import keep_unseen, measure_gain
 from mitoray.training.config import read_config_file
 from mitoray.training.flow import list_stages
 from mitoray.training.plan import make_plan
@@ -99,6 +99,18 @@ def test_only_a_gain_that_most_images_share_is_clear():
     assert [
         measure_gain(rank(10), rank(good), Metric("average_precision"))[1] for good in (20, 10, 5)
     ] == [True, False, False]
+
+
+def test_the_base_is_judged_on_images_that_it_has_not_trained_on():
+    base = open_bundle("pretrained")
+    known = base.manifest.origin.cases[0]
+
+    def score(case, count):
+        cells = [sample(case=case, mitoses=[(5, 5)] * own, patch=True) for own in (0, 1)] * count
+        return [match_outcome(cell, cell.points_um, np.ones(1)) for cell in cells]
+
+    assert len(keep_unseen(score(known, 30) + score("new", 20), base)) == 40
+    assert len(keep_unseen(score(known, 30) + score("new", 19), base)) == 98
 
 
 @pytest.mark.slow
