@@ -1,6 +1,7 @@
 PYTHON ?= $(if $(shell command -v python3.14),python3.14,python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 # Two test processes share the cores, so idle threads must not spin. The hub's client overflows on
 # a timeout of years, which some environments set. The tests' many processes share their bytecode.
 PYTEST := OMP_WAIT_POLICY=PASSIVE HF_HUB_ETAG_TIMEOUT=600 PYTHONDONTWRITEBYTECODE= \
@@ -13,7 +14,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 14) and "mitoray needs Python 3.14: make PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 demo: install

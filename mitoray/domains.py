@@ -133,6 +133,14 @@ def assemble(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_fill(space, lambda name, _: drawn[name]))
 
 
+def locate(space: Space, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `assemble`, for a space whose choices hold no further domains."""
+    return {
+        name: domain["choice"].index(settings[name]) if "choice" in domain else settings[name]
+        for name, domain in space.items()
+    }
+
+
 def list_extremes(domain: Domain) -> list[Any]:
     """Returns each option of a choice, or both ends of a range."""
     ((word, arguments),) = domain.items()

@@ -42,13 +42,8 @@ SWARMS: dict[str, type[Swarm]] = {
     "random": RandomSearch,
 }
 
-TUNE_SEARCHERS = {
-    "optuna": "optuna",
-    "hyperopt": "hyperopt",
-    "ax": "ax",
-    "hebo": "hebo",
-}
-"""Tune's own searchers that can be named, and the library of each."""
+TUNE_SEARCHERS = ("optuna", "hyperopt")
+"""Tune's own searchers that can be named. Each needs the library of its name."""
 
 CUSTOM, NO_SEARCH = "custom", "none"
 

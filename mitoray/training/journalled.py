@@ -9,7 +9,7 @@ from ray.tune.search import Searcher
 
 from mitoray.classifiers.kinds import Kind, Parameters
 from mitoray.cluster.pool import ATTEMPTS
-from mitoray.domains import Space
+from mitoray.domains import Space, assemble, list_axes, locate
 from mitoray.progress import log
 from mitoray.search.adapter import STEP
 from mitoray.search.swarm import Screened
@@ -72,8 +72,8 @@ class JournalledSearcher(Searcher):
         ]
         # A resumed search must not draw the points that it drew before.
         seed = (request.seed + 1_000_003 * sum(trial is not first for trial in known)) % 2**32
-        space = request.space
-        self.inner: Any = request.plugins.make_searcher(search, space, seed) if space else None
+        axes = list_axes(request.space)  # some searchers refuse options of mixed types
+        self.inner: Any = request.plugins.make_searcher(search, axes, seed) if axes else None
         for trial in known:
             self.pruner.add(trial.fold_scores)
             self._tell_unasked(trial)
@@ -84,7 +84,7 @@ class JournalledSearcher(Searcher):
         if not space or not lies_in(trial, space, self.request.untuned):
             return
         means = running_means(trial.fold_scores)
-        point = {name: trial.parameters[name] for name in space}
+        point = locate(space, trial.parameters)
         with suppress(NotImplementedError, ValueError):  # the second for a value between its steps
             self.inner.add_evaluated_point(
                 point, means[-1] if means else 0, not means, trial.score is None, means
@@ -116,7 +116,8 @@ class JournalledSearcher(Searcher):
         if not isinstance(drawn := self.inner.suggest(name), dict):
             return None
         self.due -= 1
-        return _Proposal(name, request.search.label, request.untuned | drawn)
+        parameters = request.untuned | assemble(request.space, drawn)
+        return _Proposal(name, request.search.label, parameters)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False

@@ -30,8 +30,7 @@ class Plugins:
             raise UsageError(
                 "This search had a searcher of your own. Pass it again, or give --searcher."
             )
-        needed = [TUNE_SEARCHERS.get(search.name), "mlflow" * ("mlflow" in search.callbacks)]
-        for module in filter(None, needed):
+        for module in {search.name, *search.callbacks} & {*TUNE_SEARCHERS, "mlflow"}:
             if not find_spec(module):
                 raise UsageError(f"This search needs the library {module}. Install it.")
         has_no_store = is_remote(run_folder) and "MLFLOW_TRACKING_URI" not in os.environ

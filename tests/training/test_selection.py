@@ -12,7 +12,7 @@ from mitoray.cluster.workers import Workers
 from mitoray.inference.bundle import open_bundle
 from mitoray.networks.config import ALL, FeatureLayout, select_columns
 from mitoray.search.trials import Trial
-from mitoray.training.config import PLAIN_ROWS, Config, SearchSettings
+from mitoray.training.config import PLAIN_ROWS, TUNE_SEARCHERS, Config, SearchSettings
 from mitoray.training.ensembles import Blend, ScoredMember, choose_blend
 from mitoray.training.journalled import JournalledSearcher, Request
 from mitoray.training.run import Run
@@ -194,3 +194,19 @@ def test_too_few_cells_to_rank_trials_keep_the_untuned_classifier(tmp_path):
     blend = selection.choose(own_trials_only=False)
     assert [member.parameters for member in blend.members] == [UNTUNED]
     assert "only 18 cells of one class" in selection.fit(blend).notes[0]
+
+
+@pytest.mark.parametrize("name", ["ahba", *TUNE_SEARCHERS])
+def test_a_named_searcher_draws_mixed_options_and_resumes(name, tmp_path):
+    space = {"layer": {"choice": [ALL, 2, 3]}, "trees": {"lograndint": [50, 251]}}
+    request = Request("xgboost", UNTUNED, space, 4, SearchSettings(name=name))
+    for _ in range(2):
+        searcher = JournalledSearcher(Journal(tmp_path), request)
+        for number in range(4):
+            searcher.suggest(str(number))
+            end = TrialResult([0.1 * number], np.zeros(3, np.float32), 1, complete=True)
+            searcher.on_trial_complete(str(number), {"end": end})
+        assert searcher.fault is None
+    tried = [trial.parameters for trial in Journal(tmp_path).trials]
+    assert len({(own["layer"], own["trees"]) for own in tried}) == 8
+    assert {ALL} < {own["layer"] for own in tried} <= {ALL, 2, 3}
