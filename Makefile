@@ -20,8 +20,9 @@ $(VENV)/installed: pyproject.toml
 demo: install
 	$(BIN)/mitoray demo
 
+# In the folders' order, the cluster's few long tests come early, and no process ends alone on them.
 test: install
-	$(PYTEST) --dist loadfile
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
 
 quick: install
 	$(PYTEST) -q -m "not ray and not slow"

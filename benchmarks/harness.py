@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -104,6 +105,11 @@ def atypical_patches(data: Path, work: Path) -> tuple[list[Path], Path]:
 def divide(samples: Sequence[Sample], cases: Sequence[str]) -> tuple[list[Sample], list[Sample]]:
     """Returns the samples outside some cases, and those inside."""
     return [s for s in samples if s.case not in cases], [s for s in samples if s.case in cases]
+
+
+def show_median(values: Sequence[float], form: str = ".3f") -> str:
+    """Writes the median of the seeds' values, and then each of them."""
+    return f"{median(values):{form}} ({', '.join(f'{value:{form}}' for value in values)})"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

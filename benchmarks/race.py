@@ -1,49 +1,51 @@
-"""Wall time to the score that a peer has after 100 trials, on the same features, folds and cores.
+"""Wall time to the score that a peer has after its trials, on the same data, folds and cores.
 
-The table is that of the atypical patches. Each racer is a fresh process, so its imports, its
-reading of the cache and Ray's start all count.
+Each racer is a fresh process, so its imports, its reading of the data and Ray's start all count.
 """
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
-from harness import Row, arguments, atypical_patches, fresh, print_table, remembered
+from harness import Row, arguments, atypical_patches, fresh, print_table, remembered, show_median
+from patch_runs import train_untuned
 
-import mitoray
 from mitoray.training.config import PLAIN_ROWS
 
-PEER_TRIALS, OWN_TRIALS = 100, 300
-PEERS = {"stock": "Tune, OptunaSearch, scikit-learn", "optuna": "Optuna in-process, pruned"}
+OWN_TRIALS = 300
+PEERS = {
+    "optuna": ("Optuna in-process, pruned", 100),
+    "stock": ("Tune, OptunaSearch, scikit-learn", 100),
+    "wrapped": ("Optuna around `mitoray.train`", 50),
+}
+"""Each peer's title and its trials. The last searches a whole pipeline, and the others a table."""
 
 
-def race(racer: str, run: Path, out: Path, trials: int, goal: float = np.inf) -> Row:
+def race(out: Path, words: list[object], goal: float = np.inf) -> Row:
     """Returns each trial with the second at which it ended. The racer is stopped at `goal`."""
     fresh(out).mkdir(parents=True)
     script, started = Path(__file__).with_name("racers.py"), time.time()
     ended: dict[Path, Row] = {}
 
     def look() -> list[Row]:
-        for path in set(out.glob("t*.json")) - ended.keys():
+        for path in set(out.glob("search/*/trial-*.json")) - ended.keys():
             ended[path] = json.loads(path.read_bytes()) | {"end": path.stat().st_mtime - started}
         return sorted(ended.values(), key=lambda trial: trial["end"])
 
-    command = [sys.executable, script, racer, run, out, str(trials)]
+    command = [sys.executable, script, out, *map(str, words)]
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         while process.poll() is None:
             time.sleep(2)
             if find_first(look(), goal):
-                process.send_signal(signal.SIGTERM)
+                process.terminate()
                 return {"trials": look()}
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, racer)
+        raise subprocess.CalledProcessError(process.returncode, command)
     return {"trials": look()}
 
 
@@ -55,39 +57,42 @@ def find_best(trials: list[Row]) -> Row:
     return max(trials, key=lambda trial: trial["score"] or 0)
 
 
-def race_seed(data: Path, work: Path, seed: int, peers: list[str]) -> dict[str, Row]:
-    training, test = atypical_patches(data, work)
-    train = partial(mitoray.train, training, test=test, seed=seed, searcher="none")
-    train(out=(run := work / f"patches-{seed}"))
+def score_on_test(data: Path, work: Path, seed: int, trial: Row) -> float:
+    """Returns the balanced accuracy of a trial's XGBoost alone, fitted to all of the table."""
+    settings = {
+        f"classifier.{'xgboost.' * (name not in PLAIN_ROWS)}{name}": value
+        for name, value in trial["parameters"].items()
+    }
+    run = fresh(work / "race-chosen")
+    status = train_untuned(data, work, run, seed=seed, classifier="xgboost", set=settings)
+    shutil.rmtree(run)
+    return status.quality.balanced_accuracy
+
+
+def race_seed(data: Path, work: Path, peer: str, seed: int) -> Row:
+    if is_pipeline := peer == "wrapped":
+        source = atypical_patches(data, work)[0][0]
+    else:
+        train_untuned(data, work, source := work / f"patches-{seed}", seed=seed, test=())
 
     def list_trials(racer: str, count: int, goal: float = np.inf) -> list[Row]:
-        job = partial(race, racer, run, work / "race", count, goal)
-        return remembered(work / f"race-{racer}-{seed}.json", job)["trials"]
+        job = partial(race, work / "race", [racer, source, count, seed], goal)
+        return remembered(work / f"race-{peer}-{seed}-{racer}.json", job)["trials"]
 
-    def score_on_test(trial: Row) -> float:
-        settings = {
-            f"classifier.{'xgboost.' * (name not in PLAIN_ROWS)}{name}": value
-            for name, value in trial["parameters"].items()
-        }
-        chosen = shutil.copytree(run, fresh(work / "race-chosen"))
-        return train(out=chosen, set=settings).quality.balanced_accuracy
-
-    theirs = {peer: list_trials(peer, PEER_TRIALS) for peer in peers}
-    ours = list_trials("mitoray", OWN_TRIALS, max(find_best(t)["score"] for t in theirs.values()))
-    rows = {}
-    for peer, trials in theirs.items():
-        best = find_best(trials)
-        match = find_first(ours, best["score"])
-        rows[peer] = {
-            "Its score": best["score"],
-            "Its 100 trials, s": trials[-1]["end"],
-            "It had it at, s": best["end"],
-            "We have it at, s": match["end"] if match else np.inf,
-            "Sooner": trials[-1]["end"] / match["end"] if match else 0,
-            "Its test score": score_on_test(best),
-            "Our test score": score_on_test(match or find_best(ours)),
-        }
-    return rows
+    best = find_best(theirs := list_trials(peer, PEERS[peer][1]))
+    ours = list_trials("pipeline" if is_pipeline else "table", OWN_TRIALS, best["score"])
+    match = find_first(ours, best["score"])
+    row = {
+        "Its score": best["score"],
+        "All its trials, s": theirs[-1]["end"],
+        "Its best trial, s": best["end"],
+        "Ours reaches it, s": match["end"] if match else np.inf,
+        "Sooner": theirs[-1]["end"] / match["end"] if match else 0,
+    }
+    if not is_pipeline:
+        row["Its test score"] = score_on_test(data, work, seed, best)
+        row["Our test score"] = score_on_test(data, work, seed, match or find_best(ours))
+    return row
 
 
 def main() -> None:
@@ -95,15 +100,16 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS))
     args = parser.parse_args()
-    seeds = [race_seed(args.data, args.work, seed, args.only) for seed in range(args.seeds)]
-    columns = list(seeds[0][args.only[0]])
-
-    def cell(peer: str, column: str) -> str:
-        values = [seed[peer][column] for seed in seeds]
-        return f"{median(values):.3g} ({', '.join(f'{value:.3g}' for value in values)})"
-
-    rows = ([PEERS[peer], *(cell(peer, column) for column in columns)] for peer in args.only)
-    print_table(["Peer", *columns], rows)
+    for peer in args.only:
+        seeds = [
+            remembered(
+                args.work / f"race-{peer}-{seed}.json",
+                partial(race_seed, args.data, args.work, peer, seed),
+            )
+            for seed in range(args.seeds)
+        ]
+        rows = ([name, show_median([own[name] for own in seeds], ".3g")] for name in seeds[0])
+        print_table(["Measure", PEERS[peer][0]], rows)
 
 
 if __name__ == "__main__":

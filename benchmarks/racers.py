@@ -1,6 +1,7 @@
-"""The searches that race.py times: `racers.py RACER RUN OUT TRIALS`.
+"""The searches that race.py times: `racers.py OUT RACER SOURCE TRIALS SEED`.
 
-Each starts with the untuned parameters, and writes a file with the score of every trial to OUT.
+SOURCE is a run, or for a pipeline's search a folder of patches. Each search writes a file with the
+score of every trial below OUT. Those on a table start with the untuned parameters.
 """
 
 import json
@@ -13,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
+import mitoray
 from mitoray.classifiers.kinds import ClassifierSettings, Parameters
 from mitoray.cluster.connection import start_embedded_ray
 from mitoray.cluster.workers import Workers
 from mitoray.device import cpu_count, reserve_cpus
 from mitoray.domains import Domain, list_extremes, make_tune_space
+from mitoray.inference.bundle import open_bundle
 from mitoray.storage import write_atomically
-from mitoray.training.config import PLAIN_ROWS, Config, SearchSettings
+from mitoray.training.config import DEFAULT_SPACE, PLAIN_ROWS, Config, SearchSettings
 from mitoray.training.features import FeatureTable
 from mitoray.training.run import Run
 from mitoray.training.selection import ModelSelection, SearchStage
@@ -27,6 +30,11 @@ from mitoray.training.stages import Context
 from mitoray.training.trials import Journal, Objective, make_space
 
 UNTUNED = ClassifierSettings().untuned("xgboost") | PLAIN_ROWS
+FROM_IMAGENET = {"from": "none", "classifier.name": "xgboost", "backbone.orientations": 1}
+PIPELINE_SPACE = {
+    "backbone.name": {"choice": ["resnet18.a1_in1k", "resnet50.a1_in1k"]},
+    "backbone.mpp": {"choice": [0.25, 0.35, 0.5]},
+} | {key: domain for key, domain in DEFAULT_SPACE.items() if ".xgboost." in key}
 
 
 def record(out: Path, name: object, score: float | None, parameters: Parameters) -> None:
@@ -125,14 +133,41 @@ def in_process(table: FeatureTable, out: Path, trials: int) -> None:
     search.optimize(score, trials, n_jobs=threads)
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+def search_table(racer: str, run: Path, out: Path, trials: int) -> None:
     with Workers(None) as workers:
-        if sys.argv[1] == "mitoray":
+        if racer == "table":
             workers.launch()  # as `tune` does
-        selection = open_selection(Path(sys.argv[2]), workers)
-        out, trials = Path(sys.argv[3]), int(sys.argv[4])
-        if sys.argv[1] == "mitoray":
-            ours(selection, out, trials)
+            ours(open_selection(run, workers), out, trials)
         else:
-            {"stock": stock, "optuna": in_process}[sys.argv[1]](selection.table, out, trials)
+            table = open_selection(run, workers).table
+            {"stock": stock, "optuna": in_process}[racer](table, out, trials)
+
+
+def wrap_training(data: Path, out: Path, trials: int, seed: int) -> None:
+    """Optuna around `train`. All trials use one run folder, and so share its cache."""
+    import optuna
+
+    def score(trial: optuna.Trial) -> float | None:
+        drawn = {key: suggest(trial, key, domain) for key, domain in PIPELINE_SPACE.items()}
+        mitoray.train(data, out=out, set=FROM_IMAGENET | drawn, searcher="none", seed=seed)
+        return open_bundle(out).manifest.origin.search_score
+
+    sampler = optuna.samplers.TPESampler(seed=seed)
+    optuna.create_study(sampler=sampler, direction="maximize").optimize(score, trials)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    out, racer, source = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    trials, seed = map(int, sys.argv[4:])
+    if racer == "pipeline":
+        settings = FROM_IMAGENET | {"search.space": PIPELINE_SPACE}
+        mitoray.train(source, out=out, set=settings, trials=trials, seed=seed)
+    elif racer == "wrapped":
+        wrap_training(source, out, trials, seed)
+    else:
+        search_table(racer, source, out / "search" / racer, trials)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,62 +1,78 @@
 """What the default search gains on unseen cases, over the untuned model on the same features."""
 
-import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from harness import Row, arguments, atypical_patches, fresh, midesec, print_table, remembered
+from harness import (
+    Row,
+    arguments,
+    atypical_patches,
+    fresh,
+    midesec,
+    print_table,
+    remembered,
+    show_median,
+)
+from patch_runs import train_untuned, write_headless
 
 import mitoray
+from mitoray.training.history import Status
 
 
-def measure(
-    training: list[Path], test: Path, run: Path, minutes: float | None, **given: Any
-) -> Row:
-    """Trains without a search, and then with one. The test set is scored, and chooses nothing."""
-    options = {"test": test} | given
-    untuned = mitoray.train(training, out=run, searcher="none", **options)
-    searched = shutil.copytree(run, fresh(run.with_name(f"{run.name}-searched")))
-    tuned = mitoray.train(training, out=searched, minutes=minutes, **options)
-    trials = mitoray.trials(searched)
-    scores = {"trials": len(trials), "first": trials.score.iloc[0], "best": trials.score.max()}
-    return scores | {"untuned": untuned.quality.model_dump(), "tuned": tuned.quality.model_dump()}
+def compare(untuned: Status, tuned: Status, measure: str) -> Row:
+    """Sets two models of one run side by side. The test set is scored, and chooses nothing."""
+    scores = mitoray.trials(tuned.run).score
+    before, after = (getattr(own.quality, measure) for own in (untuned, tuned))
+    return {
+        "Trials": len(scores),
+        "Gain in the folds": scores.max() - scores.iloc[0],
+        "Untuned": before,
+        "Tuned": after,
+        "Gain": after - before,
+    }
 
 
-def summarise(title: str, measure_name: str, seeds: list[Row]) -> list[object]:
-    def cell(values: list[float]) -> str:
-        return f"{median(values):.3f} ({', '.join(f'{value:.3f}' for value in values)})"
+def measure_patches(data: Path, work: Path, minutes: float, seed: int) -> dict[str, Row]:
+    """Searches once. The trials also serve `pretrained` with its head, whose features they had."""
+    training, test = atypical_patches(data, work)
+    untuned = train_untuned(data, work, run := fresh(work / f"gain-patches-{seed}"), seed=seed)
+    train = partial(mitoray.train, training, test=test, out=run, seed=seed)
+    tuned = train(base=write_headless(work), minutes=minutes)
+    own = compare(untuned, tuned, "balanced_accuracy")
+    with_head = train(searcher="none")
+    default = compare(with_head, mitoray.tune(run, searcher="none"), "balanced_accuracy")
+    return {"Patches": default, "Patches, without `pretrained`'s head": own}
 
-    untuned, tuned = ([seed[kind][measure_name] for seed in seeds] for kind in ("untuned", "tuned"))
-    gains = [after - before for before, after in zip(untuned, tuned, strict=True)]
-    in_folds = [seed["best"] - seed["first"] for seed in seeds]
-    trials = round(median(seed["trials"] for seed in seeds))
-    return [title, trials, *map(cell, (in_folds, untuned, tuned, gains))]
+
+def measure_fields(data: Path, work: Path, seed: int) -> dict[str, Row]:
+    training, test = midesec(data, work)
+    run = fresh(work / f"gain-midesec-{seed}")
+    train = partial(mitoray.train, training, test=test, out=run, seed=seed)
+    return {"`midesec`": compare(train(searcher="none"), train(), "f1")}
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--minutes", type=float, default=30, help="of each search on patches")
     parser.add_argument("--only", choices=("patches", "midesec"))
-    parser.add_argument("--from", dest="base", choices=("none",), help="start from ImageNet")
     args = parser.parse_args()
-    own_lab, own_lab_test = midesec(args.data, args.work)
-    tasks = {
-        "patches": (*atypical_patches(args.data, args.work), args.minutes, "balanced_accuracy"),
-        "midesec": ([own_lab], own_lab_test, None, "f1"),
+    tasks: dict[str, Callable[[int], dict[str, Row]]] = {
+        "patches": partial(measure_patches, args.data, args.work, args.minutes),
+        "midesec": partial(measure_fields, args.data, args.work),
     }
-    rows = []
+    columns, rows = ["Gain in the folds", "Untuned", "Tuned", "Gain"], []
     for name in [args.only] if args.only else tasks:
-        training, test, minutes, measure_name = tasks[name]
-        seeds = []
-        for seed in range(args.seeds):
-            run = args.work / "-".join(filter(None, (name, args.base, str(seed))))
-            job = partial(measure, training, test, run, minutes, seed=seed, base=args.base)
-            seeds.append(remembered(args.work / f"gain-{run.name}.json", job))
-        rows.append(summarise(f"{name}, {measure_name}", measure_name, seeds))
-    print_table(["Data", "Trials", "Gain in the folds", "Untuned", "Tuned", "Gain"], rows)
+        seeds = [
+            remembered(args.work / f"gain-{name}-{seed}.json", partial(tasks[name], seed))
+            for seed in args.seeds
+        ]
+        for title in seeds[0]:
+            cells = (show_median([seed[title][column] for seed in seeds]) for column in columns)
+            rows.append([title, round(median(seed[title]["Trials"] for seed in seeds)), *cells])
+    print_table(["Data", "Trials", *columns], rows)
 
 
 if __name__ == "__main__":

@@ -179,6 +179,8 @@ LEGS, KEPT, SHRINK = 4, 8, 0.6
 """Each further leg starts from the most promising ends so far, and is shorter than the last."""
 
 FRESH_AXES = 0.7
+LEAST_GAP = 0.2
+"""Agents soon gather around a lucky trial. Steps as short as their gaps would never leave it."""
 
 
 class Screened(Swarm):
@@ -260,7 +262,8 @@ class Screened(Swarm):
         return next(filter(self.surrogate.is_new, points), points[0]).copy()
 
     def _gaps(self, count: int) -> np.ndarray:
-        """Returns differences between random pairs of agents."""
+        """Returns differences between random pairs of agents, blurred so that none vanishes."""
         first = self.rng.integers(self.agents, size=count)
         second = (first + self.rng.integers(1, self.agents, count)) % self.agents
-        return np.asarray(self.positions[first] - self.positions[second])
+        blur = self.rng.normal(0, LEAST_GAP, (count, self.dimensions))
+        return np.asarray(self.positions[first] - self.positions[second] + blur)

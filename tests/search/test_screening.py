@@ -67,6 +67,13 @@ def test_a_region_that_fails_is_left_alone(kind, failure):
 
 
 @both
+def test_agents_that_have_gathered_still_move_on_every_axis(kind):
+    swarm = kind(4, seed=0)
+    swarm.positions[:] = 0.5
+    assert swarm._hops(0, 256).std(axis=0).min() > 0.02
+
+
+@both
 def test_the_scale_of_the_objective_does_not_matter(kind):
     small, large = (tried(kind(3, 0), lambda x, k=k: k * bowl(x), 12) for k in (2**-40, 2**40))
     assert small == pytest.approx(large)
