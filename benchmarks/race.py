@@ -13,11 +13,18 @@ from pathlib import Path
 
 import numpy as np
 from harness import Row, arguments, atypical_patches, fresh, print_table, remembered, show_median
-from patch_runs import train_untuned
+from patch_runs import score_on_test, train_untuned
+from racers import open_selection
 
+import mitoray
+from mitoray.cluster.workers import Workers
+from mitoray.search.trials import UNTUNED
 from mitoray.training.config import PLAIN_ROWS
+from mitoray.training.run import Run
+from mitoray.training.trials import Journal
 
-OWN_TRIALS = 300
+OWN_TRIALS = 200
+WHOLE_TABLE = {"holdout": 0}
 PEERS = {
     "optuna": ("Optuna in-process, pruned", 100),
     "stock": ("Tune, OptunaSearch, scikit-learn", 100),
@@ -26,7 +33,7 @@ PEERS = {
 """Each peer's title and its trials. The last searches a whole pipeline, and the others a table."""
 
 
-def race(out: Path, words: list[object], goal: float = np.inf) -> Row:
+def race(out: Path, words: list[object], goal: float = np.inf) -> list[Row]:
     """Returns each trial with the second at which it ended. The racer is stopped at `goal`."""
     fresh(out).mkdir(parents=True)
     script, started = Path(__file__).with_name("racers.py"), time.time()
@@ -43,10 +50,10 @@ def race(out: Path, words: list[object], goal: float = np.inf) -> Row:
             time.sleep(2)
             if find_first(look(), goal):
                 process.terminate()
-                return {"trials": look()}
+                return look()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return {"trials": look()}
+    return look()
 
 
 def find_first(trials: list[Row], goal: float) -> Row | None:
@@ -57,42 +64,73 @@ def find_best(trials: list[Row]) -> Row:
     return max(trials, key=lambda trial: trial["score"] or 0)
 
 
-def score_on_test(data: Path, work: Path, seed: int, trial: Row) -> float:
-    """Returns the balanced accuracy of a trial's XGBoost alone, fitted to all of the table."""
-    settings = {
-        f"classifier.{'xgboost.' * (name not in PLAIN_ROWS)}{name}": value
-        for name, value in trial["parameters"].items()
-    }
-    run = fresh(work / "race-chosen")
-    status = train_untuned(data, work, run, seed=seed, classifier="xgboost", set=settings)
-    shutil.rmtree(run)
-    return status.quality.balanced_accuracy
+def find_first_blend(run: Path, journal: Path, goal: float) -> tuple[int, float]:
+    """Returns after how many trials the model that a search hands back reaches `goal`.
+
+    Also returns the seconds that choosing it takes. If it never does, those are infinite.
+    """
+    selection = open_selection(run, Workers(None))
+    selection.journal = Journal(journal)
+    trials = selection.journal.trials
+    first = next(index for index, trial in enumerate(trials) if trial.searcher == UNTUNED)
+    slowest = 0.0  # the choice that also fits the linear model
+    for count in range(first + 1, len(trials) + 1):
+        selection.journal.trials, started = trials[:count], time.monotonic()
+        score = selection.choose(own_trials_only=False).score
+        slowest = max(slowest, time.monotonic() - started)
+        if score >= goal:
+            return count, slowest
+    return len(trials), np.inf
 
 
-def race_seed(data: Path, work: Path, peer: str, seed: int) -> Row:
-    if is_pipeline := peer == "wrapped":
-        source = atypical_patches(data, work)[0][0]
-    else:
-        train_untuned(data, work, source := work / f"patches-{seed}", seed=seed, test=())
+def race_table(data: Path, work: Path, peer: str, seed: int) -> Row:
+    train = partial(train_untuned, data, work, seed=seed, classifier="xgboost", test=())
+    train(run := work / "race-run", set=WHOLE_TABLE)
+    row, ours, chosen = compare(work / "race", peer, "table", run, seed)
+    journal = work / "race" / "search" / "table"
+    count, seconds = find_first_blend(run, journal, row["Its score"])
+    row["Our blend reaches it, s"] = ours[count - 1]["end"] + seconds
+    row["Our blend is sooner"] = row["All its trials, s"] / row["Our blend reaches it, s"]
 
-    def list_trials(racer: str, count: int, goal: float = np.inf) -> list[Row]:
-        job = partial(race, work / "race", [racer, source, count, seed], goal)
-        return remembered(work / f"race-{peer}-{seed}-{racer}.json", job)["trials"]
+    for path in journal.iterdir():
+        if int(path.stem.removeprefix("trial-")) <= count:
+            shutil.copy(path, Run(run).journal_folder(Run(run).record().journal))
+    mitoray.tune(run, searcher="none")
+    row["Test score of our blend"] = score_on_test(data, work, run)
+    for whose, trial in chosen.items():
+        settings = {
+            f"classifier.{'xgboost.' * (name not in PLAIN_ROWS)}{name}": value
+            for name, value in trial["parameters"].items()
+        }
+        train(run, set=WHOLE_TABLE | settings)
+        row[f"Test score of {whose} trial"] = score_on_test(data, work, run)
+    return row
 
-    best = find_best(theirs := list_trials(peer, PEERS[peer][1]))
-    ours = list_trials("pipeline" if is_pipeline else "table", OWN_TRIALS, best["score"])
+
+def compare(
+    out: Path, peer: str, racer: str, source: Path, seed: int
+) -> tuple[Row, list[Row], dict[str, Row]]:
+    """Races a peer, and then ours. Returns the times, our trials, and the trial that each chose."""
+    theirs = race(out, [peer, source, PEERS[peer][1], seed])
+    best = find_best(theirs)
+    ours = race(out, [racer, source, OWN_TRIALS, seed], best["score"])
     match = find_first(ours, best["score"])
+    seconds = match["end"] if match else np.inf
     row = {
         "Its score": best["score"],
         "All its trials, s": theirs[-1]["end"],
         "Its best trial, s": best["end"],
-        "Ours reaches it, s": match["end"] if match else np.inf,
-        "Sooner": theirs[-1]["end"] / match["end"] if match else 0,
+        "A trial of ours reaches it, s": seconds,
+        "That is sooner": theirs[-1]["end"] / seconds,
     }
-    if not is_pipeline:
-        row["Its test score"] = score_on_test(data, work, seed, best)
-        row["Our test score"] = score_on_test(data, work, seed, match or find_best(ours))
-    return row
+    return row, ours, {"its": best, "our": match or find_best(ours)}
+
+
+def race_seed(data: Path, work: Path, peer: str, seed: int) -> Row:
+    if peer != "wrapped":
+        return race_table(data, work, peer, seed)
+    (patches, *_), _ = atypical_patches(data, work)
+    return compare(work / "race", peer, "pipeline", patches, seed)[0]
 
 
 def main() -> None:

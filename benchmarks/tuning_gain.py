@@ -37,7 +37,7 @@ def compare(untuned: Status, tuned: Status, measure: str) -> Row:
 def measure_patches(data: Path, work: Path, minutes: float, seed: int) -> dict[str, Row]:
     """Searches once. The trials also serve `pretrained` with its head, whose features they had."""
     training, test = atypical_patches(data, work)
-    untuned = train_untuned(data, work, run := fresh(work / f"gain-patches-{seed}"), seed=seed)
+    untuned = train_untuned(data, work, run := work / f"gain-patches-{seed}", seed=seed)
     train = partial(mitoray.train, training, test=test, out=run, seed=seed)
     tuned = train(base=write_headless(work), minutes=minutes)
     own = compare(untuned, tuned, "balanced_accuracy")
