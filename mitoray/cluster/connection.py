@@ -127,7 +127,7 @@ def _run_head(home: str, gpus: int) -> Iterator[Callable[[], bytes]]:
         yield head.stdout.readline
     finally:
         with defer_signals():
-            head.communicate()
+            head.communicate(b"\n")  # a fork of this process would keep the pipe open
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The process that holds a private Ray's daemons, so that they can start beside other work.
 
-It prints their address, and ends them when its standard input closes. That also happens when its
-command is killed outright, which Ray's agents would otherwise outlive by minutes.
+It prints their address, and ends them when its standard input brings a line or closes. It closes
+when the command is killed outright, which Ray's agents would otherwise outlive by minutes.
 """
 
 import shutil
@@ -27,7 +27,7 @@ def hold_daemons(folder: str, cpus: int, gpus: int) -> None:
 
     try:
         print(start_daemons(folder, cpus, gpus), flush=True)
-        sys.stdin.read()
+        sys.stdin.readline()
     finally:
         end(psutil.Process().children(recursive=True))
         shutil.rmtree(folder, ignore_errors=True)
