@@ -83,7 +83,7 @@ def train_run(
 
 def _count_planned(plan: Plan) -> int | None:
     search = plan.config.search
-    each = search.trials if search.name != NO_SEARCH and plan.folds.groups else 1
+    each = search.trials if plan.is_searched_by(search) else 1
     return None if search.minutes else each * len(plan.config.classifier.kinds)
 
 

@@ -12,7 +12,14 @@ from mitoray.data.splits import Folds, set_aside, split
 from mitoray.errors import MitorayError, UsageError
 from mitoray.evaluation.scores import check_comparable
 from mitoray.storage import reach_path
-from mitoray.training.config import Config, Values, merge_settings, resolve
+from mitoray.training.config import (
+    NO_SEARCH,
+    Config,
+    SearchSettings,
+    Values,
+    merge_settings,
+    resolve,
+)
 from mitoray.training.defaults import check_steps, resolve_for
 
 NOT_GIVEN = ("data", "test", "search", "resources")
@@ -53,6 +60,10 @@ class Plan(BaseModel):
         data = self.training
         has_both = len({len(patch.positives_um) for patch in data.patches}) == 2
         return [s for s in data.samples if s.kind == "field" or (s.kind == "patch" and has_both)]
+
+    def is_searched_by(self, search: SearchSettings) -> bool:
+        """Tells whether a search runs trials: it has a searcher, and folds to score them on."""
+        return search.name != NO_SEARCH and bool(self.folds.groups)
 
     def is_frozen(self, network: str) -> bool:
         """Tells whether a network is inherited, and no attempt will be made to adapt it."""

@@ -65,7 +65,7 @@ class SearchStage(Stage):
 
     @property
     def needs_ray(self) -> bool:
-        return self.config.search.name != NO_SEARCH and bool(self.plan.folds.groups)
+        return self.plan.is_searched_by(self.config.search)
 
     def describe(self) -> object:
         settings = self.config.model_dump(include={"seed", "classifier", "search"})
@@ -258,7 +258,7 @@ class ModelSelection:
         weights, scores = self._add_networks(blend)
         slope, intercept, threshold = self._calibrate(scores)
         members, output = blend.fit(self.workers)
-        is_searched = self.search.name != NO_SEARCH and self.plan.folds.groups
+        is_searched = self.plan.is_searched_by(self.search)
         if is_searched and (rarest := self._count_rarest()) < FEWEST_TO_RANK:
             output.notes.append(
                 f"The folds score only {rarest} cells of one class, too few to rank the trials, so"
